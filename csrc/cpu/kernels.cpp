@@ -1,0 +1,18 @@
+// Compiled once per instruction set, with SDDM_TARGET naming it.
+#include "cpu/conv.h"
+#include "cpu/feature_pull.h"
+#include "cpu/group_norm.h"
+#include "cpu/min_norm.h"
+#include "cpu/moments.h"
+#include "cpu/noise.h"
+#include "cpu/project.h"
+#include "cpu/restrict.h"
+#include "cpu/step.h"
+
+namespace sddm::SDDM_TARGET {
+
+extern const Kernels kernels = {block_moments, project,  restrict_blocks, min_norm,      noise,
+                                step,          features, norm_forward,    norm_backward, pack_weights,
+                                conv,          packed_size, checksum};
+
+}  // namespace sddm::SDDM_TARGET

@@ -1,0 +1,159 @@
+// The vector type and its elementary functions. Only this file knows the instruction set.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "core/common.h"
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+namespace sddm::SDDM_TARGET {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using LooseVec = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+using EachLane = std::make_integer_sequence<int, kLanes>;
+
+template <int... I>
+SDDM_INLINE Ints lane_numbers(std::integer_sequence<int, I...>) {
+  return Ints{I...};
+}
+SDDM_INLINE Ints first_lanes(int64_t count) { return lane_numbers(EachLane{}) < int(count); }
+SDDM_INLINE Vec splat(float x) { return x - Vec{}; }
+SDDM_INLINE Vec keep(Ints mask, Vec x) { return (Vec)((Ints)x & mask); }
+SDDM_INLINE Vec load(const float* p) { return *reinterpret_cast<const LooseVec*>(p); }
+SDDM_INLINE void store(float* p, Vec x) { *reinterpret_cast<LooseVec*>(p) = x; }
+
+// Touches no more than `count` floats; the other lanes read as zero.
+SDDM_INLINE Vec load(const float* p, int64_t count) {
+  if (count >= kLanes) return load(p);
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps((1u << count) - 1, p);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(p, (__m256i)first_lanes(count));
+#else
+  return Vec{p[0], count > 1 ? p[1] : 0, count > 2 ? p[2] : 0, 0};
+#endif
+}
+
+SDDM_INLINE void store(float* p, Vec x, int64_t count) {
+  if (count >= kLanes) return store(p, x);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(p, (1u << count) - 1, x);
+#elif defined(__AVX2__)
+  _mm256_maskstore_ps(p, (__m256i)first_lanes(count), x);
+#else
+  for (int i = 0; i < count; ++i) p[i] = x[i];
+#endif
+}
+
+template <int kDistance, int... I>
+SDDM_INLINE Vec swap_lanes(Vec x, std::integer_sequence<int, I...>) {
+  return Vec{x[I ^ kDistance]...};
+}
+
+template <int kDistance = kLanes / 2>
+SDDM_INLINE float total(Vec x) {
+  if constexpr (kDistance == 0) return x[0];
+  else return total<kDistance / 2>(x + swap_lanes<kDistance>(x, EachLane{}));
+}
+
+// a[kFrom], b[kFrom], a[kFrom + 1], b[kFrom + 1], ...
+template <int kFrom, int... I>
+SDDM_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, I...>) {
+  return Vec{(I % 2 ? b : a)[kFrom + I / 2]...};
+}
+
+template <class... Rest>
+SDDM_INLINE Vec polynomial(Vec x, float constant, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) return splat(constant);
+  else return polynomial(x, rest...) * x + constant;
+}
+
+// Each function reduces its argument until a short Taylor series reaches float precision.
+struct Math {
+  static constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+
+  static SDDM_INLINE Vec to_float(Words x) { return __builtin_convertvector((Ints)x, Vec); }
+
+  // A NaN stays one: on x86, min and max return their second operand when unordered.
+  static SDDM_INLINE Vec clip(Vec x, float low, float high) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_min_ps(-1, splat(high), _mm512_maskz_max_ps(-1, splat(low), x));
+#elif defined(__AVX2__)
+    return _mm256_min_ps(splat(high), _mm256_max_ps(splat(low), x));
+#else
+    return x < low ? splat(low) : x > high ? splat(high) : x;
+#endif
+  }
+
+  static SDDM_INLINE Vec sqrt(Vec x) {
+    for (int i = 0; i < kLanes; ++i) x[i] = sqrtf(x[i]);
+    return x;
+  }
+
+  static SDDM_INLINE void multiply(Words x, std::uint32_t factor, Words& high, Words& low) {
+    low = x * factor;
+#if defined(__AVX512F__)
+    const __m512i f = _mm512_set1_epi32(factor);
+    const __m512i even = _mm512_maskz_mul_epu32(-1, (__m512i)x, f);
+    const __m512i odd =
+        _mm512_maskz_mul_epu32(-1, _mm512_maskz_shuffle_epi32(-1, (__m512i)x, _MM_PERM_CDAB), f);
+    high = (Words)_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_CDAB);
+#elif defined(__AVX2__)
+    const __m256i f = _mm256_set1_epi32(factor);
+    const __m256i even = _mm256_mul_epu32((__m256i)x, f);
+    const __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64((__m256i)x, 32), f);
+    high = (Words)_mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xAA);
+#else
+    for (int i = 0; i < kLanes; ++i) high[i] = std::uint64_t(x[i]) * factor >> 32;
+#endif
+  }
+
+  static SDDM_INLINE Vec exp(Vec x) {
+    x = clip(x, -87.0f, 87.0f);
+    const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+    const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts
+    const Vec series = polynomial(r, 1, 1, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f);
+    return series * (Vec)(((Words)shifted + 127) << 23);
+  }
+
+  // For positive, normal x.
+  static SDDM_INLINE Vec log(Vec x) {
+    const Ints exponent = ((Ints)x - 0x3F3504F3) >> 23;  // leaves a mantissa within sqrt(2) of 1
+    const Vec m = (Vec)((Words)x - ((Words)exponent << 23));
+    const Vec s = (m - 1.0f) / (m + 1.0f);
+    return s * polynomial(s * s, 2, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f) +
+           __builtin_convertvector(exponent, Vec) * 0.693147181f;
+  }
+
+  static SDDM_INLINE void cos_sin(Vec turns, Vec& cosine, Vec& sine) {
+    const Vec shifted = turns * 4.0f + kRounder;
+    const Vec r = (turns * 4.0f - (shifted - kRounder)) * 1.57079633f, r2 = r * r;
+    const Vec c = polynomial(r2, 1, -1 / 2.f, 1 / 24.f, -1 / 720.f, 1 / 40320.f);
+    const Vec s = r * polynomial(r2, 1, -1 / 6.f, 1 / 120.f, -1 / 5040.f, 1 / 362880.f);
+    const Words quadrant = (Words)shifted;
+    const Ints odd = (quadrant & 1) != 0;
+    cosine = (Vec)((Words)(odd ? s : c) ^ ((quadrant + 1) & 2) << 30);
+    sine = (Vec)((Words)(odd ? c : s) ^ (quadrant & 2) << 30);
+  }
+
+  static SDDM_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
+  static SDDM_INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
+};
+
+}  // namespace sddm::SDDM_TARGET

@@ -1,0 +1,24 @@
+"""Diffusion image-to-image translation on fused kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sddm_fast.errors import InputError
+
+if TYPE_CHECKING:
+    from sddm_fast import ops
+    from sddm_fast.models.loading import load_model
+    from sddm_fast.sampling.translate import translate
+
+__all__ = ["InputError", "load_model", "ops", "translate"]
+
+_HOMES = {"load_model": "models.loading", "translate": "sampling.translate"}
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, and --help must not wait for it.
+    if name == "ops":
+        return importlib.import_module("sddm_fast.ops")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"sddm_fast.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'sddm_fast' has no attribute {name!r}")

@@ -1,0 +1,109 @@
+"""The CPU's fused convolution, for the U-Net's own use: float32, channels-last, no gradients."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sddm_fast.errors import InputError
+from sddm_fast.ops import native
+from sddm_fast.ops.native import plain
+
+KEEP_SIZE, DOUBLE, HALVE = range(3)
+# With fewer 4x4 tiles than this, the time goes to reading weights, and 2x2 tiles read less.
+_FEWEST_LARGE_TILES = 16
+_LANES = 16  # of the widest instruction set
+
+
+class Activation(NamedTuple):
+    """What is done to the input on its way in: silu(gain * group_norm(x) + shift)."""
+
+    groups: int = 0  # 0 for no norm
+    epsilon: float = 0.0
+    gain: Tensor | None = None  # (C,) or (B, C)
+    shift: Tensor | None = None
+    silu: bool = False
+
+
+class PackedWeight:
+    """A convolution's transformed weights, kept for as long as they match the originals."""
+
+    def __init__(self) -> None:
+        self.packed = torch.empty(0)
+        self._made_for: tuple = ()
+        self._checksum = 0
+        # While set, the weights are known not to change, and are checked only once more.
+        self.frozen = self.verified = False
+
+    def __reduce__(self) -> tuple:
+        return PackedWeight, ()  # a copy packs for itself
+
+    def of(self, weight: Tensor, tile: int) -> Tensor:
+        cpu = native.BACKENDS["cpu"]
+        purpose = (cpu, tile, weight.shape)
+        if self.verified and purpose == self._made_for:
+            return self.packed
+        # Writes through .data and fused optimisers leave no trace but the values themselves.
+        weight = plain(weight.detach())
+        checksum = cpu.target.checksum(weight.data_ptr(), weight.numel(), torch.get_num_threads())
+        if (purpose, checksum) != (self._made_for, self._checksum):
+            sizes = (tile, weight.shape[1], weight.shape[0])
+            packed = weight.new_empty(cpu.target.packed_size(*sizes))
+            cpu.launch("pack_weights", weight, *sizes, weight, packed)
+            self.packed, self._made_for, self._checksum = packed, purpose, checksum
+        self.verified = self.frozen
+        return self.packed
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return plain(x.permute(0, 2, 3, 1))
+
+
+def fused_conv(
+    sources: Sequence[Tensor],
+    weight: Tensor,
+    cache: PackedWeight,
+    bias: Tensor,
+    activation: Activation,
+    resample: int = KEEP_SIZE,
+    residual: Tensor | None = None,
+    consume_residual: bool = False,
+) -> Tensor:
+    """conv(resample(activation(cat(sources)))) + bias + residual, for a 3x3 or 1x1 kernel.
+
+    The bias is (C,) or (B, C). With `consume_residual` the result may overwrite the residual.
+    """
+    if len(sources) > 1 and sources[0].shape[1] % _LANES:
+        sources = [torch.cat(list(sources), dim=1)]
+    first, *rest = map(_channels_last, sources)
+    second = rest[0] if rest else None
+    images, height, width, first_channels = first.shape
+    out_channels, channels, kernel = weight.shape[:3]
+    size = [(n, 2 * n, n // 2)[resample] for n in (height, width)]
+    shape = (images, *size, out_channels)
+    residual = None if residual is None else _channels_last(residual)
+    if (
+        sum(source.shape[1] for source in sources) != channels
+        or (second is not None and second.shape[:3] != first.shape[:3])
+        or (residual is not None and residual.shape != shape)
+        or (activation.groups and channels % activation.groups)
+    ):
+        raise InputError(f"{[tuple(x.shape) for x in sources]} does not fit this network's layer")
+
+    large_tiles = images * -(-size[0] // 4) * -(-size[1] // 4)
+    tile = 1 if kernel == 1 else 4 if large_tiles >= _FEWEST_LARGE_TILES else 2
+    out = residual if consume_residual and residual is not None else first.new_empty(shape)
+    gain, shift = (
+        None if row is None else plain(row.expand(images, channels))
+        for row in (activation.gain, activation.shift)
+    )
+    native.BACKENDS["cpu"].launch(
+        "conv",
+        out,
+        *(tile, images, height, width, first, second, first_channels, channels - first_channels),
+        *(activation.groups, activation.epsilon, gain, shift, activation.silu, resample),
+        *(out_channels, cache.of(weight, tile), plain(bias.expand(images, out_channels))),
+        *(residual, out),
+    )
+    return out.permute(0, 3, 1, 2)

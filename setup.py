@@ -1,0 +1,39 @@
+"""Builds the kernels with CMake. Everything else is declared in pyproject.toml."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+NO_COMPILER = """
+sddm_fast needs a C++17 compiler (GCC or Clang) to build its kernels, and found none.
+Install one (Debian, Ubuntu: apt install g++; macOS: xcode-select --install), or set
+SDDM_FAST_NO_KERNELS=1 to install with the slower reference backend alone.
+"""
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        compilers = os.environ.get("CXX", "").split()[:1] or ["c++", "g++", "clang++"]
+        if not any(map(shutil.which, compilers)):
+            raise SystemExit(NO_COMPILER)
+        target = Path(self.get_ext_fullpath(extension.name)).resolve()
+        configure = [
+            *("cmake", "--fresh", "-G", "Ninja", "-B", self.build_temp),
+            *("-S", str(Path(__file__).resolve().parent)),
+            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={target.parent}",
+            f"-DPython_EXECUTABLE={sys.executable}",
+            f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+            *os.environ.get("CMAKE_ARGS", "").split(),
+        ]
+        subprocess.run(configure, check=True)
+        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+
+
+kernels = [] if os.environ.get("SDDM_FAST_NO_KERNELS") else [Extension("sddm_fast._native", [])]
+setup(ext_modules=kernels, cmdclass={"build_ext": CMakeBuild})
