@@ -1,0 +1,154 @@
+"""Invertible maps between a user's values and a model's range."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sddm_fast.errors import InputError
+
+_FAR = 30  # data this many times outside the training range is taken to be in other units
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Pictures: 0 to 1 becomes -1 to 1."""
+
+    def encode(self, x: Tensor) -> Tensor:
+        return 2 * x - 1
+
+    def decode(self, x: Tensor) -> Tensor:
+        return (x + 1) / 2
+
+    def check(self, name: str, image: np.ndarray) -> None:
+        if image.min() < -0.5 or image.max() > 1.5:
+            raise InputError(
+                f"{name} runs from {image.min():.3g} to {image.max():.3g}, but this is a picture "
+                "model: give floats from 0 to 1, or unsigned integers"
+            )
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Physical data: asinh((x - offset) / softening) / 2 per band, which never clips."""
+
+    offset: tuple[float, ...]
+    softening: tuple[float, ...]
+    # What training saw, in softenings: the least and most pixel noise, and the peak.
+    noise: tuple[float, float]
+    peak: float
+
+    def _per_band(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        rows = torch.tensor([self.offset, self.softening], dtype=x.dtype)
+        offset, softening = rows.to(x.device, non_blocking=True)[:, :, None, None]
+        return offset, softening
+
+    def encode(self, x: Tensor) -> Tensor:
+        offset, softening = self._per_band(x)
+        return torch.asinh((x - offset) / softening) / 2
+
+    def decode(self, x: Tensor) -> Tensor:
+        offset, softening = self._per_band(x)
+        return torch.sinh(2 * x) * softening + offset
+
+    def check(self, name: str, image: np.ndarray) -> None:
+        scaled = (image - np.reshape(self.offset, (-1, 1, 1))) / np.reshape(
+            self.softening, (-1, 1, 1)
+        )
+        noise, floor = np.median(pixel_noise(scaled)), np.median(np.percentile(scaled, 1, (1, 2)))
+        if noise > _FAR * max(self.noise[1], 1) or np.abs(scaled).max() > _FAR**2 * self.peak:
+            problem = "values are far larger than"
+        elif 0 < noise < self.noise[0] / _FAR:
+            problem = "values are far smaller than"
+        elif self.noise[0] > 0 and abs(floor) > _FAR**2 * max(noise, 1):
+            problem = "sky level is far from"
+        else:
+            return
+        raise InputError(
+            f"{name}: its {problem} what the model was trained on. Convert it to the training "
+            "data's units, or pass --any-range"
+        )
+
+
+Normalisation = Pixels | Stretch
+
+
+def pixel_noise(image: np.ndarray) -> np.ndarray:
+    """Each band's noise, from the median step between neighbours, which sources barely move."""
+    steps = np.abs(np.diff(image, axis=-1)).reshape(len(image), -1)
+    # Steps of exactly zero come from filled or padded areas, and say nothing of the noise.
+    moving = [band[band > 0] for band in steps]
+    return np.array([np.median(band) / 0.9539 if len(band) else 0.0 for band in moving])
+
+
+def sky_level(images: Sequence[np.ndarray]) -> np.ndarray:
+    return np.median([np.median(image, axis=(1, 2)) for image in images], axis=0)
+
+
+def fit_stretch(
+    images: Sequence[np.ndarray],
+    offset: np.ndarray | None = None,
+    softening: np.ndarray | None = None,
+) -> Stretch:
+    """By default the sky goes to zero, and the stretch bends at twice its noise."""
+    noises = np.array([pixel_noise(image) for image in images])
+    offset = sky_level(images) if offset is None else offset
+    peaks = np.max([np.abs(x - offset[:, None, None]).max((1, 2)) for x in images], axis=0)
+    if softening is None:
+        softening = np.maximum(2 * np.median(noises, axis=0), 1e-7 * peaks)
+        softening = np.where(softening > 0, softening, 1.0)
+    relative = np.median(noises / softening, axis=1)
+    return Stretch(
+        offset=tuple(offset.tolist()),
+        softening=tuple(softening.tolist()),
+        noise=(float(relative.min()), float(relative.max())),
+        peak=max(float((peaks / softening).max()), 1.0),
+    )
+
+
+def fit_source_stretch(
+    sources: Sequence[np.ndarray], targets: Sequence[np.ndarray], target: Stretch
+) -> Stretch:
+    """The stretch under which a source looks like its target, whatever their units."""
+    if len(sources[0]) != len(targets[0]):
+        return fit_stretch(sources)
+    # Patches are wide enough that the seeing barely changes their means.
+    x, y = (
+        torch.cat([F.adaptive_avg_pool2d(torch.from_numpy(i), 4).flatten(1) for i in side], 1)
+        .double()
+        .numpy()
+        for side in (sources, targets)
+    )
+    spread_x, spread_y = (np.subtract(*np.percentile(v, [90, 10], axis=1)) for v in (x, y))
+    if not (spread_x.all() and spread_y.all()):
+        return fit_stretch(sources)
+    gain = (spread_x / spread_y)[:, None]
+    offset = np.median(x - gain * (y - np.array(target.offset)[:, None]), axis=1)
+    return fit_stretch(sources, offset, gain[:, 0] * np.array(target.softening))
+
+
+def upsample(x: Tensor, scale: int) -> Tensor:
+    """Bicubic. It keeps the mean, so the total grows by scale²."""
+    return x if scale == 1 else F.interpolate(x, scale_factor=scale, mode="bicubic")
+
+
+def fill_holes(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fills non-finite pixels from their surroundings; also returns where they were."""
+    holes = ~np.isfinite(image)
+    if not holes.any():
+        return image, holes
+    values = torch.from_numpy(np.where(holes, 0, image))
+    return _fill(values, torch.from_numpy(~holes).to(values.dtype)).numpy(), holes
+
+
+def _fill(values: Tensor, weights: Tensor) -> Tensor:
+    known = values / weights.clamp(min=1e-30)
+    if bool((weights > 0).all()) or values.shape[-2:] == (1, 1):
+        return known
+    half = [(side + 1) // 2 for side in values.shape[-2:]]
+    coarse = _fill(*(F.adaptive_avg_pool2d(x, (half[0], half[1])) for x in (values, weights)))
+    smooth = F.interpolate(coarse[None], size=values.shape[-2:], mode="bilinear")[0]
+    return torch.where(weights > 0, known, smooth)

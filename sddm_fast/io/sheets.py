@@ -1,0 +1,56 @@
+"""Contact sheets and plots."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from sddm_fast.io.atomic import replacing
+from sddm_fast.io.pictures import to_pillow
+
+_CELL, _GAP, _LABEL, _COLUMNS = 128, 4, 64, 8
+
+
+def displayable(images: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Versions of one physical image as pictures, on one asinh scale that the last one sets."""
+    bands = {1: [0], 2: [1, 1, 0], 3: [2, 1, 0]}
+    # As surface brightness, so that pixel scales compare. Five bands give i, r, g.
+    shown = [x[bands.get(len(x), [3, 2, 1])] * x.shape[1] * x.shape[2] for x in images]
+    shown = [np.nan_to_num(x - np.nanmedian(x, axis=(1, 2), keepdims=True)) for x in shown]
+    top = max(float(np.percentile(shown[-1], 99.9)), 1e-30)
+    return [np.arcsinh(x[:, ::-1] * (60 / top)) / 5 + 0.04 for x in shown]
+
+
+def save_sheet(path: Path, rows: Mapping[str, Sequence[np.ndarray]], pictures: bool) -> None:
+    """One labelled row per version of the images, wrapped after eight columns."""
+    cases = [list(case) if pictures else displayable(case) for case in zip(*rows.values(), strict=True)]
+    pitch = _CELL + _GAP
+    band = len(rows) * pitch + 2 * _GAP
+    size = (_LABEL + min(len(cases), _COLUMNS) * pitch, -(-len(cases) // _COLUMNS) * band - _GAP)
+    sheet = Image.new("RGB", size, "white")
+    for index, case in enumerate(cases):
+        for row, (label, image) in enumerate(zip(rows, case, strict=True)):
+            left, top = _LABEL + index % _COLUMNS * pitch, _GAP + index // _COLUMNS * band + row * pitch
+            picture = to_pillow(image if len(image) in (1, 3) else image[:1])
+            zoom = _CELL / max(picture.size)
+            sides = (max(round(picture.width * zoom), 1), max(round(picture.height * zoom), 1))
+            kernel = Image.Resampling.NEAREST if zoom >= 1 else Image.Resampling.BICUBIC
+            sheet.paste(picture.resize(sides, kernel), (left, top))
+            if index % _COLUMNS == 0:
+                ImageDraw.Draw(sheet).text((_GAP, top + _CELL // 2 - 6), label, fill="black", font_size=13)
+    with replacing(path) as temporary:
+        sheet.save(temporary, "PNG")
+
+
+@contextmanager
+def plotting(path: Path, panels: int = 1) -> Iterator[Any]:
+    """Yields a row of axes, and saves their figure."""
+    from matplotlib.figure import Figure  # slow to import, and most runs draw no plot
+
+    figure = Figure(figsize=(4.4 * panels, 3.4), layout="constrained")
+    yield figure.subplots(1, panels, squeeze=False)[0]
+    with replacing(path) as temporary:
+        figure.savefig(temporary, dpi=110)

@@ -1,0 +1,1 @@
+"""Translating files: what is left to do, the batches, and the report."""

@@ -1,0 +1,1 @@
+"""One U-Net, its config, and one file per checkpoint format."""

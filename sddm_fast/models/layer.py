@@ -1,0 +1,103 @@
+"""The U-Net's one kind of layer, and the one place where a backend enters the network."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sddm_fast.ops import backends, group_norm_silu
+from sddm_fast.ops.conv import DOUBLE, HALVE, KEEP_SIZE, Activation, PackedWeight, fused_conv
+
+
+def join(sources: Sequence[Tensor]) -> Tensor:
+    return sources[0] if len(sources) == 1 else torch.cat(list(sources), dim=1)
+
+
+def resampled(x: Tensor, resample: int) -> Tensor:
+    if resample == DOUBLE:
+        return F.interpolate(x, scale_factor=2.0, mode="nearest")
+    return F.avg_pool2d(x, 2) if resample == HALVE else x
+
+
+class Layer(nn.Module):
+    """GroupNorm → scale and shift → SiLU → resample → convolution → + extra bias + residual."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: int = 3,
+        *,
+        groups: int = 0,
+        epsilon: float = 1e-5,
+        silu: bool = False,
+        resample: int = KEEP_SIZE,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.norm = nn.GroupNorm(groups, in_channels, epsilon) if groups else None
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel, padding=kernel // 2)
+        self.silu, self.resample, self.dropout = silu, resample, dropout
+        self.backend = "reference"
+        self.packed = PackedWeight()
+
+    def forward(
+        self,
+        *sources: Tensor,
+        scale_shift: Tensor | None = None,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        spare_residual: bool = False,
+    ) -> Tensor:
+        """Sources are joined along the channels. A spare residual may be overwritten."""
+        x = sources[0]
+        backend = backends.choose(self.backend, x.device, x.dtype, "group_norm_silu")
+        if backend == "cpu" and self._can_fuse(x):
+            return fused_conv(
+                sources,
+                self.conv.weight,
+                self.packed,
+                self.conv.bias if bias is None else self.conv.bias + bias,  # type: ignore[arg-type,operator]
+                self._activation(scale_shift),
+                self.resample,
+                residual,
+                spare_residual,
+            )
+        x = self._activate(join(sources), scale_shift, backend)
+        x = F.dropout(x, self.dropout, self.training) if self.dropout else x
+        x = self.conv(resampled(x, self.resample))
+        x = x if bias is None else x + bias[:, :, None, None]
+        return x if residual is None else x + residual
+
+    def _can_fuse(self, x: Tensor) -> bool:
+        return (
+            x.dtype == self.conv.weight.dtype == torch.float32
+            and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+            and not (self.training and self.dropout)
+            and not torch.compiler.is_compiling()
+        )
+
+    def _activation(self, scale_shift: Tensor | None) -> Activation:
+        """The norm's own affine map and the time embedding's, as one."""
+        norm = self.norm
+        gain: Tensor | None = None if norm is None else norm.weight
+        shift: Tensor | None = None if norm is None else norm.bias
+        if scale_shift is not None:
+            scale, offset = scale_shift.float().chunk(2, dim=1)
+            gain = 1 + scale if gain is None else gain * (1 + scale)
+            shift = offset if shift is None else torch.addcmul(offset, shift, 1 + scale)
+        groups, epsilon = (0, 0.0) if norm is None else (norm.num_groups, norm.eps)
+        return Activation(groups, epsilon, gain, shift, self.silu)
+
+    def _activate(self, x: Tensor, scale_shift: Tensor | None, backend: str) -> Tensor:
+        if self.norm is not None and self.silu and backend != "reference":
+            groups, epsilon, gain, shift, _ = self._activation(scale_shift)
+            assert gain is not None and shift is not None
+            rows = x.shape[:2]
+            return group_norm_silu(x, groups, gain.expand(rows), shift.expand(rows), epsilon, backend)
+        x = x if self.norm is None else self.norm(x)
+        if scale_shift is not None:
+            scale, shift = scale_shift[:, :, None, None].chunk(2, dim=1)
+            x = x * (1 + scale) + shift
+        return F.silu(x) if self.silu else x

@@ -1,0 +1,127 @@
+"""From whatever names a model to a Model."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sddm_fast.errors import InputError, first_line
+from sddm_fast.io.atomic import read_json
+from sddm_fast.models.config import Diffusion, Schedule
+from sddm_fast.models.formats import ddim, diffusers, guided_diffusion, run
+from sddm_fast.models.model import Model
+from sddm_fast.models.unet import UNet
+from sddm_fast.models.weights import Hints, read_weights
+from sddm_fast.ops import backends
+
+SHIPPED = Path(__file__).parent.parent / "shipped"
+SHIPPED_MODELS = ("sdss-to-cfhtls", "cfhtls")
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+
+
+def find_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"device {name} is not available: {first_line(error)}") from error
+
+
+def load_model(
+    path_or_hub_id: str | Path, device: str | torch.device = "cpu", backend: str = "auto", **hints: Any
+) -> Model:
+    """Loads a run folder, a diffusers folder or hub id, a bare checkpoint, or a shipped model.
+
+    `hints` are for bare checkpoints: head_channels, heads, attention_order, image_size, schedule.
+    """
+    device = find_device(device)
+    backends.choose(backend, device, torch.float32)
+    path, given = _locate(str(path_or_hub_id)), Hints(**hints)
+    if path.is_file():
+        unet, config = _load_checkpoint(path, given)
+    elif given != Hints():
+        raise InputError(f"{path_or_hub_id} has a config, so it takes no architecture options")
+    elif (path / "config.json").exists() and run.VERSION_KEY in read_json(path / "config.json"):
+        unet, config = run.load(path)
+    else:
+        unet, config = diffusers.load(path)
+    return _ready(unet, config, device, backend)
+
+
+def as_model(model: Any, like: torch.Tensor) -> Model:
+    """Accepts a Model, a diffusers pipeline, or a callable (x, t) → ε on the default schedule."""
+    if isinstance(model, Model):
+        return model
+    if hasattr(model, "unet") and hasattr(model, "scheduler"):
+        if hasattr(model, "vae") or hasattr(model, "vqvae"):
+            raise InputError("latent pipelines are not supported")
+        unet, scheduler = (
+            {**part.config, "_class_name": type(part).__name__} for part in (model.unet, model.scheduler)
+        )
+        converted = diffusers.convert(Path("pipeline"), unet, scheduler, model.unet.state_dict())
+        return _ready(*converted, model.unet.device, "auto")
+    if not callable(model):
+        raise InputError("model must come from load_model, or be a pipeline or a callable (x, t)")
+    return Model(model, Diffusion(channels=like.shape[1], size=min(like.shape[2:])))
+
+
+def _ready(unet: UNet, config: Diffusion, device: torch.device, backend: str) -> Model:
+    config.schedule.abar()  # a schedule that cannot work is refused now
+    model = Model(unet, config, backend).to(device).eval().requires_grad_(False)
+    if device.type == "cuda" and backend != "reference":
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
+
+
+def _locate(name: str) -> Path:
+    path = Path(name).expanduser()
+    is_model = path.is_file() or any(path.glob("*config.json")) or (path / "unet").is_dir()
+    if name in SHIPPED_MODELS and not is_model:  # a folder of stamps may well be called cfhtls
+        return SHIPPED / name
+    if path.exists():
+        return path
+    if path.suffix in _CHECKPOINT_SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        raise InputError(f"model {name} does not exist")
+    return _download(name)
+
+
+def _download(hub_id: str) -> Path:
+    import huggingface_hub  # slow to import
+
+    try:
+        for suffix in ("safetensors", "bin"):
+            wanted = ["*.json", f"{diffusers.WEIGHTS}.{suffix}", f"unet/{diffusers.WEIGHTS}.{suffix}"]
+            folder = Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=wanted))
+            if any(folder.rglob(f"{diffusers.WEIGHTS}.*")):
+                break
+    except Exception as error:
+        raise InputError(
+            f"model {hub_id} is not a folder here, and the hub did not supply it: {first_line(error)}\n"
+            "Check the name and the connection, or pass a downloaded folder"
+        ) from error
+    return folder
+
+
+def _load_checkpoint(path: Path, hints: Hints) -> tuple[UNet, Diffusion]:
+    weights = read_weights(path)
+    family = next((family for family in (guided_diffusion, ddim) if family.MARK in weights), None)
+    if family is None:
+        raise InputError(
+            f"{path} is neither a guided-diffusion nor a DDIM checkpoint. "
+            "For a diffusers model or a run, pass its folder"
+        )
+    try:
+        unet = family.load(path, weights, hints)
+    except (KeyError, IndexError) as error:
+        raise InputError(f"{path} is incomplete: it lacks {error}") from error
+    c = unet.config
+    if c.decoder and c.out_channels not in (c.in_channels, 2 * c.in_channels):
+        raise InputError(f"{path}: {c.in_channels} channels in and {c.out_channels} out is not supported")
+    return unet, Diffusion(
+        channels=c.in_channels,
+        size=hints.image_size or 256,
+        schedule=Schedule(hints.schedule or "linear"),
+        learned_variance=c.out_channels == 2 * c.in_channels,
+    )

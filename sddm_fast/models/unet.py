@@ -1,0 +1,163 @@
+"""One U-Net for the DDPM (Ho et al. 2020) and guided-diffusion (Dhariwal and Nichol 2021) families."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sddm_fast.models.config import UNetConfig
+from sddm_fast.models.layer import Layer, join, resampled
+from sddm_fast.ops.conv import DOUBLE, HALVE, KEEP_SIZE
+
+
+def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
+    """Mirrors the bottom and right edges, or repeats them in an image too small for that."""
+    below, beside = (-side % multiple for side in x.shape[-2:])
+    if not below and not beside:
+        return x
+    small = below >= x.shape[-2] or beside >= x.shape[-1]
+    return F.pad(x, (0, beside, 0, below), mode="replicate" if small else "reflect")
+
+
+def _activated(c: UNetConfig, in_channels: int, out_channels: int, kernel: int = 3, resample: int = KEEP_SIZE, dropout: float = 0.0) -> Layer:
+    return Layer(in_channels, out_channels, kernel, groups=c.groups, epsilon=c.epsilon, silu=True, resample=resample, dropout=dropout)
+
+
+class Block(nn.Module):
+    def __init__(self, c: UNetConfig, time_width: int, inputs: int, width: int, resample: int = KEEP_SIZE) -> None:
+        super().__init__()
+        self.scale_shift = c.scale_shift
+        self.first = _activated(c, inputs, width, resample=resample)
+        self.time = nn.Linear(time_width, 2 * width if c.scale_shift else width)
+        self.second = _activated(c, width, width, dropout=c.dropout)
+        self.shortcut = Layer(inputs, width, 1) if inputs != width else None
+
+    def forward(self, time: Tensor, *sources: Tensor) -> Tensor:
+        embedding = self.time(time)
+        h = self.first(*sources, bias=None if self.scale_shift else embedding)
+        if self.shortcut is None:
+            residual = resampled(join(sources), self.first.resample)
+        else:
+            residual = self.shortcut(*sources)
+        return self.second(
+            h,
+            scale_shift=embedding if self.scale_shift else None,
+            residual=residual,
+            spare_residual=residual is not sources[0],
+        )
+
+
+class Attention(nn.Module):
+    def __init__(self, c: UNetConfig, width: int) -> None:
+        super().__init__()
+        self.heads = width // c.head_channels if c.head_channels else c.heads
+        # Its output channels run over (q, k, v), then the heads, then a head's channels.
+        self.qkv = Layer(width, 3 * width, 1, groups=c.groups, epsilon=c.epsilon)
+        self.out = Layer(width, width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.qkv(x).flatten(2).transpose(1, 2).contiguous()
+        q, k, v = tokens.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return self.out(mixed.transpose(1, 2).unflatten(2, x.shape[2:]), residual=x)
+
+
+class Halve(nn.Module):
+    def __init__(self, c: UNetConfig, width: int) -> None:
+        super().__init__()
+        self.pad_after = c.pad_after
+        self.conv = nn.Conv2d(width, width, 3, stride=2, padding=0 if c.pad_after else 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv(F.pad(x, (0, 1, 0, 1)) if self.pad_after else x)
+
+
+class Level(nn.Module):
+    """Blocks, the first few followed by attention, and then perhaps a change of size."""
+
+    def __init__(self, c: UNetConfig, time_width: int, inputs: list[int], width: int, attentions: int, resample: int = KEEP_SIZE) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(c, time_width, count, width) for count in inputs)
+        self.attentions = nn.ModuleList(Attention(c, width) for _ in range(attentions))
+        self.resample: nn.Module | None = None
+        if resample != KEEP_SIZE and c.residual_resampling:
+            self.resample = Block(c, time_width, width, width, resample)
+        elif resample != KEEP_SIZE:
+            self.resample = Halve(c, width) if resample == HALVE else Layer(width, width, resample=DOUBLE)
+
+    def forward(self, x: Tensor, time: Tensor, push: list[Tensor] | None = None, pop: list[Tensor] | None = None) -> Tensor:
+        for index, block in enumerate(self.blocks):
+            x = block(time, x) if pop is None else block(time, x, pop.pop())
+            if index < len(self.attentions):
+                x = self.attentions[index](x)
+            if push is not None:
+                push.append(x)
+        if self.resample is not None:
+            x = self.resample(time, x) if isinstance(self.resample, Block) else self.resample(x)
+            if push is not None:
+                push.append(x)
+        return x
+
+
+class UNet(nn.Module):
+    def __init__(self, c: UNetConfig) -> None:
+        super().__init__()
+        self.config, self.channels_last = c, False
+        self.time_features = c.time_features or c.widths[0]
+        time = c.time_width or 4 * self.time_features
+        self.time = nn.Sequential(nn.Linear(self.time_features, time), nn.SiLU(), nn.Linear(time, time), nn.SiLU())
+
+        skips, last = [c.stem_width or c.widths[0]], len(c.widths) - 1
+        self.stem = Layer(c.in_channels, skips[0])
+        self.down, self.up = nn.ModuleList(), nn.ModuleList()
+        for level, width in enumerate(c.widths):
+            inputs = [skips[-1]] + [width] * (c.blocks - 1)
+            attentions = len(inputs) * (level in c.attention)
+            self.down.append(Level(c, time, inputs, width, attentions, HALVE if level < last else KEEP_SIZE))
+            skips += [width] * (c.blocks + (level < last))
+        below = c.widths[-1]
+        self.middle = Level(c, time, [below, below], below, int(c.middle_attention))
+        for level, width in reversed(list(enumerate(c.widths))) if c.decoder else ():
+            inputs = [count + skips.pop() for count in [below] + [width] * c.blocks]
+            attentions = len(inputs) * (level in c.attention)
+            self.up.append(Level(c, time, inputs, width, attentions, DOUBLE if level else KEEP_SIZE))
+            below = width
+        self.head = _activated(c, below, c.out_channels, 3 if c.decoder else 1) if c.out_channels else None
+
+    def embed(self, t: Tensor) -> Tensor:
+        half = self.time_features // 2
+        exponents = -math.log(10000) * torch.arange(half, device=t.device, dtype=torch.float32)
+        angles = t.float()[:, None] * (exponents / (half - self.config.frequency_shift)).exp()
+        waves = [angles.sin(), angles.cos()] if self.config.sine_first else [angles.cos(), angles.sin()]
+        return self.time(torch.cat(waves, dim=1).to(self.stem.conv.weight.dtype))
+
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        """The network's output at any size; without a decoder, the middle's feature maps."""
+        height, width = x.shape[-2:]
+        x = pad_to_multiple(x, self.config.multiple)
+        time = self.embed(t)
+        x = self.stem(x.contiguous(memory_format=torch.channels_last) if self.channels_last else x)
+        skips = [x] if self.config.decoder else None
+        for level in self.down:
+            x = level(x, time, push=skips)
+        x = self.middle(x, time)
+        if self.head is None or skips is None:
+            return x
+        for level in self.up:
+            x = level(x, time, pop=skips)
+        return self.head(x)[..., :height, :width].contiguous()
+
+    def use_backend(self, backend: str) -> None:
+        self.channels_last = backend != "reference"
+        for module in self.modules():
+            if isinstance(module, Layer):
+                module.backend = backend
+
+    def start_as_identity(self) -> None:
+        """Zeroes each residual branch's last layer, and the head: the usual start for training."""
+        last = [m.second for m in self.modules() if isinstance(m, Block)]
+        last += [m.out for m in self.modules() if isinstance(m, Attention)]
+        for layer in [*last, self.head] if self.config.decoder else last:
+            for parameter in layer.conv.parameters() if layer else ():
+                nn.init.zeros_(parameter)

@@ -1,0 +1,89 @@
+"""Reading weights without running code, and moving them between our names and a format's."""
+
+import pickle
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from sddm_fast.errors import InputError, first_line
+from sddm_fast.models.config import UNetConfig
+from sddm_fast.models.unet import UNet
+
+Weights = dict[str, Tensor]
+# Our module's name → the format's name for it; three names for separate q, k and v.
+Rename = Callable[[str], str | tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a bare checkpoint's weights cannot show."""
+
+    head_channels: int | None = None
+    heads: int | None = None
+    attention_order: str | None = None  # legacy or new
+    image_size: int | None = None
+    schedule: str | None = None
+
+
+def read_weights(path: Path) -> Weights:
+    try:
+        if path.suffix == ".safetensors":
+            # Copies, since a mapped file could change or vanish under a running model.
+            weights = {k: v.clone() for k, v in safetensors.torch.load_file(path).items()}
+        else:
+            weights = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} is not a plain checkpoint, and nothing in it was run. Save the state dict alone"
+        ) from error
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} is damaged or cut short ({first_line(error)}): fetch it again") from error
+    if not isinstance(weights, Mapping) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in weights.items()):
+        raise InputError(f"{path} is not a state dict of tensors: save model.state_dict() alone")
+    return {key.removeprefix("module."): value for key, value in weights.items()}
+
+
+def split_name(name: str) -> tuple[str, int, str, int, str]:
+    """up.1.blocks.2.first.conv → side, level, kind, index and the rest; 0 for a missing number."""
+    match = re.fullmatch(r"(\w+)(?:\.(\d+))?\.(blocks|attentions|resample)(?:\.(\d+))?\.(.+)", name)
+    assert match, name
+    return match[1], int(match[2] or 0), match[3], int(match[4] or 0), match[5]
+
+
+def their_keys(key: str, rename: Rename) -> list[str]:
+    module, _, leaf = key.rpartition(".")
+    names = rename(module)
+    return [f"{name}.{leaf}" for name in ([names] if isinstance(names, str) else names)]
+
+
+def build_unet(path: Path, config: UNetConfig, weights: Weights, rename: Rename = str) -> UNet:
+    """Takes every one of `weights`; a missing, spare or misshapen one is an error."""
+    try:
+        with torch.device("meta"):
+            unet = UNet(config)
+    except (ValueError, RuntimeError, ZeroDivisionError) as error:
+        raise InputError(f"{path} describes no valid network: {first_line(error)}") from error
+    attending = [config.widths[level] for level in config.attention] + [config.widths[-1]] * config.middle_attention
+    if any(width % (config.head_channels or config.heads) for width in attending):
+        raise InputError(f"{path}: the attention heads do not divide the widths {attending}")
+    state = {}
+    for key, wanted in unet.state_dict().items():
+        keys = their_keys(key, rename)
+        if not all(name in weights for name in keys):
+            raise InputError(f"{path} lacks {keys[0]}: it is not a network that sddm_fast has")
+        parts = [weights.pop(name) for name in keys]
+        if any(part.numel() * len(keys) != wanted.numel() or len(part) * len(keys) != len(wanted) for part in parts):
+            raise InputError(f"{path}: {keys[0]} is {tuple(parts[0].shape)}, which does not fit its config")
+        value = parts[0] if len(parts) == 1 else torch.cat(parts)
+        state[key] = value.reshape(wanted.shape).float().contiguous()
+    if weights:
+        raise InputError(f"{path} holds {next(iter(weights))}, which sddm_fast's network has no use for")
+    unet.load_state_dict(state, assign=True)
+    return unet

@@ -1,0 +1,1 @@
+"""One sampling loop, and the methods, manifolds and energies that it runs."""

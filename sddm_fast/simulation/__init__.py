@@ -1,0 +1,1 @@
+"""Simulated SDSS and CFHTLS stamps of the same sky."""
