@@ -1,7 +1,7 @@
 """Writes simulated pairs and their truth catalogue."""
 
 import csv
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,8 @@ from sddm_fast.simulation.surveys import CFHTLS, SDSS, observe
 _COLUMNS = ("object", "kind", "x", "y", "redshift", "radius", "axis_ratio", "angle")
 
 
-def write_pairs(out: Path, count: int, seed: int, stamps: Iterable[int] | None = None) -> None:
-    """A stamp depends on the seed and its index alone. `stamps` may wrap range(count)."""
+def write_pairs(out: Path, count: int, seed: int, advance: Callable[[int], None] = lambda _: None) -> None:
+    """A stamp depends on the seed and its index alone."""
     paths = [out / name for name in ("sdss.npy", "cfhtls.npy", "catalogue.csv")]
     if all(path.exists() for path in paths):
         raise InputError(f"{out} holds a simulation already: use another --out")
@@ -29,7 +29,7 @@ def write_pairs(out: Path, count: int, seed: int, stamps: Iterable[int] | None =
     ):
         table = csv.writer(file)
         table.writerow(["stamp", *_COLUMNS, *(f"flux_{band}" for band in BANDS)])
-        for stamp in range(count) if stamps is None else stamps:
+        for stamp in range(count):
             rng = np.random.default_rng([seed, stamp])
             sky = random_sky(rng)
             add_sdss(observe(sky, SDSS, rng))
@@ -37,3 +37,4 @@ def write_pairs(out: Path, count: int, seed: int, stamps: Iterable[int] | None =
             table.writerows(
                 [stamp, *(getattr(part, name) for name in _COLUMNS), *part.fluxes] for part in sky
             )
+            advance(1)

@@ -1,0 +1,26 @@
+"""Messages and progress bars. File names are printed as they are, never read as markup."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str, error: bool = False) -> None:
+    print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
+
+
+@contextmanager
+def progress_bar(title: str, total: float, done: float = 0, shown: bool = True) -> Iterator[Callable[..., None]]:
+    """Yields advance(amount, note)."""
+    columns = (*progress.Progress.get_default_columns(), progress.TextColumn("{task.fields[note]}"))
+    console = Console(stderr=True)
+    with progress.Progress(*columns, console=console, disable=not (shown and console.is_terminal), refresh_per_second=2) as bar:
+        task = bar.add_task(title, total=total, completed=done, note="")
+        yield lambda amount, note="": bar.update(task, advance=amount, note=note)

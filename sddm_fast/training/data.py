@@ -1,0 +1,161 @@
+"""Training images, read on demand. A batch is a function of the seed and its number alone."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sddm_fast.errors import InputError
+from sddm_fast.io.find import find_sources, group_bands, open_source
+from sddm_fast.io.images import WHOLE, ReadOptions, Stack, Window
+from sddm_fast.io.normalise import fill_holes, upsample
+from sddm_fast.models.config import Diffusion
+
+_MARGIN = 2  # source pixels that the bicubic kernel reaches
+_SEARCH = 4  # a bright crop is sought in a region this many crops wide
+
+
+class Collection:
+    """The images under a path, numbered across files."""
+
+    def __init__(self, path: Path, options: ReadOptions, bands: tuple[str, ...], skip: Path | None = None) -> None:
+        sources = group_bands(find_sources([path], skip), bands)
+        sources.sort(key=lambda source: source.name)
+        self.path, self.names = path, [source.name for source in sources]
+        self.stacks = [open_source(source, options) for source in sources]
+        self.ends = np.cumsum([stack.count for stack in self.stacks])
+        first = self.stacks[0]
+        self.pictures, self.channels = first.pictures, max(s.shape[0] for s in self.stacks)
+        self.side = min(min(stack.shape[1:]) for stack in self.stacks)
+        for stack in self.stacks:
+            if stack.pictures != first.pictures:
+                raise InputError(f"{first.paths[0]} and {stack.paths[0]} mix pictures with physical data")
+            if stack.shape[0] != first.shape[0] and not self.pictures:
+                raise InputError(
+                    f"{first.paths[0]} has {first.shape[0]} bands but {stack.paths[0]} has "
+                    f"{stack.shape[0]}: every image needs the same"
+                )
+
+    def __len__(self) -> int:
+        return int(self.ends[-1])
+
+    def locate(self, index: int) -> tuple[Stack, int]:
+        file = int(self.ends.searchsorted(index, side="right"))
+        return self.stacks[file], index - int(self.ends[file]) + self.stacks[file].count
+
+    def read(self, index: int, window: Window = WHOLE) -> tuple[np.ndarray, np.ndarray]:
+        """The image with its holes filled, and the holes."""
+        stack, inside = self.locate(index)
+        return fill_holes(stack.read(inside, window))
+
+    def fingerprint(self) -> str:
+        """Cheap at any size: the names, the shapes, and a few of the images."""
+        digest = hashlib.sha256(repr([(s.count, s.shape) for s in self.stacks]).encode())
+        digest.update(repr(self.names if len(self.names) > 1 else "").encode())
+        for index in np.linspace(0, len(self) - 1, 8).astype(int):
+            digest.update(self.read(index, (slice(64), slice(64)))[0].round(4).tobytes())
+        return digest.hexdigest()[:16]
+
+
+def pair_up(targets: Collection, sources: Collection) -> int:
+    """Checks that the two match by name and stack index, and returns the scale between them."""
+    if len(targets.names) > 1 or len(sources.names) > 1:
+        lone = sorted(set(targets.names) ^ set(sources.names))
+        if lone:
+            raise InputError(
+                f"{len(lone)} files have no partner of the same name in {targets.path} and "
+                f"{sources.path}, among them {lone[0]}"
+            )
+    scale = max(targets.stacks[0].shape[1] // sources.stacks[0].shape[1], 1)
+    for target, source in zip(targets.stacks, sources.stacks, strict=True):
+        if target.count != source.count:
+            raise InputError(
+                f"{target.paths[0]} holds {target.count} images but {source.paths[0]} holds "
+                f"{source.count}: pairs are matched by index"
+            )
+        if target.shape[1:] != tuple(side * scale for side in source.shape[1:]):
+            raise InputError(
+                f"{target.paths[0]} is {target.shape[1:]} but {source.paths[0]} is "
+                f"{source.shape[1:]}: every target must be the same whole multiple of its source"
+            )
+    return scale
+
+
+@dataclass
+class Batches(torch.utils.data.Dataset):
+    """Item n is batch n: "target", "known" (1 where it was finite), and "condition" or "label"."""
+
+    targets: Collection
+    sources: Collection | None
+    others: Collection | None  # a classifier's second domain
+    model: Diffusion
+    crop: int
+    augment: str
+    batch_size: int
+    seed: int
+    held_out: bool = False
+
+    def share(self, collection: Collection) -> np.ndarray:
+        """The training images, or those held out; with too few, both are all of them."""
+        order = np.random.default_rng(0).permutation(len(collection))
+        count = min(len(order) // 20, 64)
+        return order if count == 0 else order[:count] if self.held_out else order[count:]
+
+    def __post_init__(self) -> None:
+        self.pools = [(c, self.share(c)) for c in (self.targets, self.others) if c is not None]
+
+    def __getitem__(self, number: int) -> dict[str, Tensor]:
+        rng = np.random.default_rng([self.seed, number, self.held_out])
+        labels = rng.integers(len(self.pools), size=self.batch_size)
+        crops = []
+        for label in labels:
+            collection, pool = self.pools[label]
+            crops.append(self._crop(rng, collection, int(pool[rng.integers(len(pool))])))
+        target, holes, *source = (torch.from_numpy(np.stack(part)) for part in zip(*crops, strict=True))
+        batch = {"target": self.model.target.encode(target), "known": (~holes).float()}
+        if source:
+            edge = _MARGIN * self.model.scale
+            enlarged = upsample(source[0], self.model.scale)[..., edge:-edge, edge:-edge]
+            batch["condition"] = self.model.source.encode(enlarged)
+        if self.others is not None:
+            batch["label"] = torch.from_numpy(labels)
+        return batch
+
+    def _crop(self, rng: np.random.Generator, targets: Collection, index: int) -> list[np.ndarray]:
+        guide, scale = (targets, 1) if self.sources is None else (self.sources, self.model.scale)
+        side, margin = self.crop // scale, 0 if self.sources is None else _MARGIN
+        sides = guide.locate(index)[0].shape[1:]
+        corner = [int(rng.integers(max(n - _SEARCH * side, 0) + 1)) for n in sides]
+        region, holes = guide.read(index, _window(corner, _SEARCH * side))
+
+        at = [int(rng.integers(n - side + 1)) for n in region.shape[1:]]
+        if not self.model.pictures and rng.random() < 0.5:
+            # Most of a survey is empty sky, so half the crops hold the brightest of a few pixels.
+            ys, xs = (rng.integers(n, size=64) for n in region.shape[1:])
+            best = region[:, ys, xs].sum(0).argmax()
+            spots = zip((ys[best], xs[best]), region.shape[1:], strict=True)
+            at = [min(max(int(spot - rng.integers(side)), 0), n - side) for spot, n in spots]
+
+        rows, columns = (
+            np.arange(start - margin, start + side + margin).clip(0, n - 1)
+            for start, n in zip(at, region.shape[1:], strict=True)
+        )
+        if self.sources is None:
+            parts = [part[:, *_window(at, side)] for part in (region, holes)]
+        else:
+            origin = [(a + b) * scale for a, b in zip(corner, at, strict=True)]
+            parts = [*targets.read(index, _window(origin, self.crop)), region.take(rows, 1).take(columns, 2)]
+        flips = rng.random(3) < 0.5
+        if self.augment != "none" and flips[0]:
+            parts = [part[..., ::-1] for part in parts]
+        if self.augment == "turns":
+            parts = [part[:, ::-1] if flips[1] else part for part in parts]
+            parts = [part.swapaxes(1, 2) if flips[2] else part for part in parts]
+        return parts
+
+
+def _window(corner: list[int], side: int) -> Window:
+    return slice(corner[0], corner[0] + side), slice(corner[1], corner[1] + side)
