@@ -17,9 +17,13 @@ def option(text: str, panel: str | None = None, *names: str) -> Any:
 
 Backend = Annotated[str, option("auto, reference, cpu, triton or cuda.", "Hardware")]
 Device = Annotated[str, option("auto, cpu, cuda, cuda:1, ...", "Hardware")]
-Key = Annotated[str | None, option("The array in an .npz or HDF5 file, or the FITS extension.", "Data")]
+Key = Annotated[
+    str | None, option("The array in an .npz or HDF5 file, or the FITS extension.", "Data")
+]
 Layout = Annotated[str | None, option("An array's axes: hw, chw, hwc, nhw, nchw or nhwc.", "Data")]
-Bands = Annotated[str | None, option("Band names, as u,g,r,i,z; joins FITS files named by band.", "Data")]
+Bands = Annotated[
+    str | None, option("Band names, as u,g,r,i,z; joins FITS files named by band.", "Data")
+]
 
 
 def comma_list(text: str | None) -> tuple[str, ...]:
@@ -35,7 +39,9 @@ def _explain(error: BaseException) -> str | None:
         return f"{where}{error.strerror or error}. Mend that and repeat the command"
     out_of_memory = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and out_of_memory):
-        return f"out of memory ({first_line(error)[:80]}): lower --batch-size, and repeat the command"
+        return (
+            f"out of memory ({first_line(error)[:80]}): lower --batch-size, and repeat the command"
+        )
     return None
 
 
@@ -57,7 +63,9 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def application(*commands: Callable[..., None]) -> typer.Typer:
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=len(commands) > 1)
+    app = typer.Typer(
+        add_completion=False, pretty_exceptions_enable=False, no_args_is_help=len(commands) > 1
+    )
     for command in commands:
         app.command()(reporting(command))
     return app

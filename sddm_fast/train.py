@@ -14,8 +14,12 @@ MODEL, FIT = "Model", "Optimisation"
 def train(
     target: Annotated[Path, typer.Argument(help="The images to learn: a folder or a stack.")],
     out: Annotated[Path, option("The run folder. Repeat the command to resume it.")],
-    condition: Annotated[Path | None, option("Sources, paired by name or index: trains a paired model.")] = None,
-    classify: Annotated[Path | None, option("A second domain: trains EGSDE's extractor instead.")] = None,
+    condition: Annotated[
+        Path | None, option("Sources, paired by name or index: trains a paired model.")
+    ] = None,
+    classify: Annotated[
+        Path | None, option("A second domain: trains EGSDE's extractor instead.")
+    ] = None,
     preview: Annotated[Path | None, option("Sources to translate at each save.")] = None,
     init: Annotated[str | None, option("Fine-tune this model.", MODEL)] = None,
     preset: Annotated[str | None, option("tiny, small, base or s2c.", MODEL)] = None,
@@ -30,10 +34,14 @@ def train(
     moment_loss: Annotated[float, option("Weight of the block-moment loss (0).", FIT)] = 0.0,
     seed: Annotated[int, option("Fixes the whole run (0).", FIT)] = 0,
     save_every: Annotated[int | None, option("Steps between checkpoints.", FIT)] = None,
-    augment: Annotated[str | None, option("none, flip (for photos) or turns (for the sky).", "Data")] = None,
+    augment: Annotated[
+        str | None, option("none, flip (for photos) or turns (for the sky).", "Data")
+    ] = None,
     size: Annotated[int | None, option("Resize pictures' shorter side to this.", "Data")] = None,
     crop: Annotated[int | None, option("The side of a training crop.", "Data")] = None,
-    scale: Annotated[int | None, option("Unpaired: how many times coarser sources will be.", "Data")] = None,
+    scale: Annotated[
+        int | None, option("Unpaired: how many times coarser sources will be.", "Data")
+    ] = None,
     bands: Bands = None,
     key: Key = None,
     condition_key: Annotated[str | None, option("--key for the condition.", "Data")] = None,

@@ -19,10 +19,16 @@ struct Block {
   SDDM_INLINE int64_t count() const { return height * width; }
 };
 
+// floor(index * size / count), in 32 bits where they do: a 64-bit division is slow.
+SDDM_INLINE int edge(int64_t index, int64_t size, int64_t count) {
+  const int64_t product = index * size;
+  return product >> 32 ? int(product / count) : int(std::uint32_t(product) / std::uint32_t(count));
+}
+
 SDDM_INLINE Block block_at(const Grid& g, int64_t row, int64_t column) {
-  const int64_t top = row * g.height / g.rows, left = column * g.width / g.columns;
-  return {top, left, (row + 1) * g.height / g.rows - top,
-          (column + 1) * g.width / g.columns - left, g.width};
+  const int top = edge(row, g.height, g.rows), left = edge(column, g.width, g.columns);
+  return {top, left, edge(row + 1, g.height, g.rows) - top,
+          edge(column + 1, g.width, g.columns) - left, g.width};
 }
 
 // A mean kept as a pixel's value plus an offset: exact in a flat block, and precise far from zero.

@@ -15,15 +15,15 @@ inline void fill_normals(const NoiseStream& stream, float* plane, int64_t from, 
     // Each lane holds four neighbouring pixels; two rounds of zipping put them in order.
     const Vec even[2] = {zip<0>(z[0], z[2], EachLane{}), zip<kHalf>(z[0], z[2], EachLane{})};
     const Vec odd[2] = {zip<0>(z[1], z[3], EachLane{}), zip<kHalf>(z[1], z[3], EachLane{})};
-    float edge[kRun];
+    float partial[kRun];
     const bool inside = at >= from && at + kRun <= to;
-    float* run = inside ? plane + at : edge;
+    float* run = inside ? plane + at : partial;
     for (int i = 0; i < 2; ++i) {
       store(run + 2 * i * kLanes, zip<0>(even[i], odd[i], EachLane{}));
       store(run + (2 * i + 1) * kLanes, zip<kHalf>(even[i], odd[i], EachLane{}));
     }
     if (inside) continue;
-    for (int64_t i = larger(at, from); i < smaller(at + kRun, to); ++i) plane[i] = edge[i - at];
+    for (int64_t i = larger(at, from); i < smaller(at + kRun, to); ++i) plane[i] = partial[i - at];
   }
 }
 

@@ -59,7 +59,9 @@ class Array(Stack):
                     with archive.open(name) as file:
                         first = np.lib.format.read_magic(file) == (1, 0)
                         npy = np.lib.format
-                        header = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
+                        header = (
+                            npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+                        )(file)
                         headers[name.removesuffix(".npy")] = header[0], header[2]
         elif self.suffix in HDF5_SUFFIXES:
             h5py = require("h5py", "science")
@@ -78,6 +80,14 @@ class Array(Stack):
         else:
             array = np.load(path, mmap_mode="r")
             headers[""] = array.shape, array.dtype
+            # Parsing the header again for each read would cost more than the read.
+            self.mapping = (
+                array.dtype,
+                "r",
+                array.offset,
+                array.shape,
+                "F" if np.isfortran(array) else "C",
+            )
         return headers, None
 
     @contextmanager
@@ -88,13 +98,14 @@ class Array(Stack):
             with require("h5py", "science").File(path, "r", locking=False) as file:
                 yield file[self.key]
         elif self.suffix == ".npy":
-            yield np.load(path, mmap_mode="r")
+            yield np.memmap(str(path), *self.mapping)
         else:
             yield _load_whole(path, self.key, path.stat().st_mtime_ns)
 
     def _read(self, index: int, window: Window) -> np.ndarray:
         if self.shape[1:] == self.stored_sides:
-            return self._read_stored(index, window)
+            values = self._read_stored(index, window)
+            return unit_range(values) if self.pictures else values
         image = resize(self._read_stored(index, WHOLE), self.shape[1:], self.crop)
         return image[:, window[0], window[1]]
 
@@ -102,12 +113,13 @@ class Array(Stack):
         cuts = {"n": index, "c": slice(None), "h": window[0], "w": window[1]}
         with self._opened() as array:
             values = np.asarray(array[tuple(cuts[axis] for axis in self.layout)])
-        values = unit_range(values) if self.pictures else values
         if "c" not in self.layout:
             return values[None]
         return np.moveaxis(values, -1, 0) if self.layout.endswith("c") else values
 
-    def write(self, paths: list[Path], images: Iterable[np.ndarray], scale: int, gain: float) -> None:
+    def write(
+        self, paths: list[Path], images: Iterable[np.ndarray], scale: int, gain: float
+    ) -> None:
         whole = self.pictures and self.dtype.kind == "u"
         dtype = self.dtype.newbyteorder("=") if whole else np.dtype(np.float32)
         remaining = iter(images)
@@ -162,7 +174,9 @@ def _choose_key(path: Path, headers: dict[str, Header], key: str | None) -> str:
     raise InputError(f"{path} holds {names}: name the images with --key")
 
 
-def _choose_layout(path: Path, shape: tuple[int, ...], layout: str | None, bands: int | None) -> str:
+def _choose_layout(
+    path: Path, shape: tuple[int, ...], layout: str | None, bands: int | None
+) -> str:
     possible = [name for name in LAYOUTS if len(name) == len(shape)]
     if not possible:
         raise InputError(f"{path} has shape {shape}, but images have 2, 3 or 4 axes")
@@ -177,7 +191,15 @@ def _choose_layout(path: Path, shape: tuple[int, ...], layout: str | None, bands
         sizes = dict(zip(name, shape, strict=True))
         count = sizes.get("c", 1)
         if count == bands or (bands is None and count <= _MOST_BANDS):
-            meanings.setdefault((min(sizes["h"], sizes["w"]), count, sizes.get("n", 1), name.endswith("c") and count > 1), name)
+            meanings.setdefault(
+                (
+                    min(sizes["h"], sizes["w"]),
+                    count,
+                    sizes.get("n", 1),
+                    name.endswith("c") and count > 1,
+                ),
+                name,
+            )
     likely = [name for meaning, name in meanings.items() if meaning[0] >= _LEAST_SIDE]
     if len(likely) == 1 or len(possible) == 1:
         return (likely or possible)[0]

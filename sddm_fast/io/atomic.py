@@ -41,7 +41,9 @@ def owning(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise InputError(f"another run is writing to {folder}: wait, or use another --out") from None
+        raise InputError(
+            f"another run is writing to {folder}: wait, or use another --out"
+        ) from None
     try:
         for leftover in list(folder.rglob(".sddm-partial-*")):
             shutil.rmtree(leftover, ignore_errors=True)

@@ -51,7 +51,9 @@ def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
         if not path.is_dir():
             if suffix_of(path):
                 yield path
-        elif path.resolve() not in skipped and not (path.name == REPORT and (path / RECORD).exists()):
+        elif path.resolve() not in skipped and not (
+            path.name == REPORT and (path / RECORD).exists()
+        ):
             yield from _walk(path, skipped)
 
 
@@ -106,7 +108,9 @@ def group_bands(sources: list[Source], bands: Sequence[str]) -> list[Source]:
         files = [members[band] for band in bands if band in members]
         if len(files) == len(bands) and not any(file in joined for file in files):
             joined |= dict.fromkeys(files)
-            joined[files[0]] = Source(tuple(f.paths[0] for f in files), tuple(f.name for f in files))
+            joined[files[0]] = Source(
+                tuple(f.paths[0] for f in files), tuple(f.name for f in files)
+            )
     return [kept for source in sources if (kept := joined.get(source, source))]
 
 

@@ -25,7 +25,9 @@ def _astropy() -> Iterator[Any]:
     """astropy's FITS module, kept quiet about the header quirks that it mends by itself."""
     fits = require("astropy.io.fits", "science")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", require("astropy.utils.exceptions", "science").AstropyWarning)
+        warnings.simplefilter(
+            "ignore", require("astropy.utils.exceptions", "science").AstropyWarning
+        )
         yield fits
 
 
@@ -55,12 +57,16 @@ class Fits(Stack):
                 bands.append(values.astype(np.float32).reshape(-1, *values.shape[-2:]))
         return np.concatenate(bands)
 
-    def write(self, paths: list[Path], images: Iterable[np.ndarray], scale: int, gain: float) -> None:
+    def write(
+        self, paths: list[Path], images: Iterable[np.ndarray], scale: int, gain: float
+    ) -> None:
         (image,) = images
         if len(image) != self.shape[0] and len(paths) > 1:
             raise InputError(f"{self.paths[0]}: this model changes the bands, so give it a cube")
         bands = np.split(image, len(paths))
-        for source, extension, path, values in zip(self.paths, self.extensions, paths, bands, strict=True):
+        for source, extension, path, values in zip(
+            self.paths, self.extensions, paths, bands, strict=True
+        ):
             if len(image) == self.shape[0]:
                 values = values.reshape(*self.stored[:-2], *values.shape[1:])
             with _astropy() as fits, fits.open(source) as file, replacing(path) as temporary:
@@ -72,7 +78,11 @@ class Fits(Stack):
                     # Without quantisation, gzip is the one tile compression that loses nothing.
                     lossless = {"compression_type": "GZIP_2", "quantize_level": 0.0}
                     packed = isinstance(file[extension], fits.CompImageHDU)
-                    unit = fits.CompImageHDU(values, header, **lossless) if packed else fits.ImageHDU(values, header)
+                    unit = (
+                        fits.CompImageHDU(values, header, **lossless)
+                        if packed
+                        else fits.ImageHDU(values, header)
+                    )
                     units = [primary, unit]
                 fits.HDUList(units).writeto(temporary, output_verify="silentfix+ignore")
 
@@ -82,7 +92,9 @@ def _image_extension(path: Path, file: Any, key: str | None) -> int:
         named = key is None or key.upper() in (str(index), unit.name.upper())
         if named and unit.is_image and len(unit.shape) >= 2:
             return index
-    raise InputError(f"{path} holds no image" + (f" in the extension that --key names, {key}" if key else ""))
+    raise InputError(
+        f"{path} holds no image" + (f" in the extension that --key names, {key}" if key else "")
+    )
 
 
 def _check_aligned(paths: tuple[Path, ...], headers: list[Any], sides: tuple[int, ...]) -> None:

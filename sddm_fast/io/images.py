@@ -36,7 +36,9 @@ class Stack:
     def _read(self, index: int, window: Window) -> np.ndarray:
         raise NotImplementedError
 
-    def write(self, paths: list[Path], images: Iterable[np.ndarray], scale: int, gain: float) -> None:
+    def write(
+        self, paths: list[Path], images: Iterable[np.ndarray], scale: int, gain: float
+    ) -> None:
         """Writes results in this format. They are `scale` times finer, in units `gain` times ours."""
         raise NotImplementedError
 
@@ -75,4 +77,6 @@ def unit_range(values: np.ndarray) -> np.ndarray:
 
 
 def quantise(image: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return np.rint(np.nan_to_num(image).astype(float).clip(0, 1) * np.iinfo(dtype).max).astype(dtype)
+    return np.rint(np.nan_to_num(image).astype(float).clip(0, 1) * np.iinfo(dtype).max).astype(
+        dtype
+    )

@@ -48,7 +48,10 @@ class Stretch:
 
     def encode(self, x: Tensor) -> Tensor:
         offset, softening = self._per_band(x)
-        return torch.asinh((x - offset) / softening) / 2
+        x = (x - offset) / softening
+        # NumPy's is several times faster on a CPU, where it is much of a training batch's cost.
+        plain = x.device.type == "cpu" and x.dtype == torch.float32 and not x.requires_grad
+        return (torch.from_numpy(np.arcsinh(x.numpy())) if plain else x.asinh()) / 2
 
     def decode(self, x: Tensor) -> Tensor:
         offset, softening = self._per_band(x)

@@ -16,7 +16,15 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 MAX_PIXELS = 80_000_000
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 # EXIF orientation: whether to mirror, and then how many quarter turns anticlockwise.
-_TURNS = {2: (True, 0), 3: (False, 2), 4: (True, 2), 5: (True, 1), 6: (False, 3), 7: (True, 3), 8: (False, 1)}
+_TURNS = {
+    2: (True, 0),
+    3: (False, 2),
+    4: (True, 2),
+    5: (True, 1),
+    6: (False, 3),
+    7: (True, 3),
+    8: (False, 1),
+}
 
 
 class Picture(Stack):
@@ -34,7 +42,12 @@ class Picture(Stack):
                     )
                 sides = image.height, image.width
                 # Pillow reports a TIFF's size already turned.
-                if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8):
+                if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) in (
+                    5,
+                    6,
+                    7,
+                    8,
+                ):
                     sides = sides[::-1]
                 grey = Image.getmodebase(image.mode) == "L"
         channels = options.channels or (1 if grey else 3)
@@ -47,16 +60,18 @@ class Picture(Stack):
     def _read(self, index: int, window: Window) -> np.ndarray:
         pixels = _decode(self.paths[0])
         colours = 3 if pixels.shape[2] >= 3 else 1
-        planes = [unit_range(pixels[..., c]) for c in range(colours)]
+        planes = [pixels[..., c] for c in range(colours)]
         if pixels.shape[2] > colours:
             alpha = unit_range(pixels[..., colours])
-            planes = [plane * alpha + (1 - alpha) for plane in planes]
+            planes = [quantise(unit_range(p) * alpha + (1 - alpha), pixels.dtype) for p in planes]
         image = resize(planes, self.shape[1:], self.crop)
         if self.shape[0] < colours:
             image = np.tensordot(_LUMA, image, 1)[None]
         return np.broadcast_to(image, self.shape)[:, window[0], window[1]]
 
-    def write(self, paths: list[Path], images: Iterable[np.ndarray], scale: int, gain: float) -> None:
+    def write(
+        self, paths: list[Path], images: Iterable[np.ndarray], scale: int, gain: float
+    ) -> None:
         (image,) = images
         save_picture(paths[0], image)
 
@@ -84,7 +99,7 @@ def fitted_sides(sides: tuple[int, ...], options: ReadOptions) -> tuple[int, ...
 
 
 def resize(planes: Iterable[np.ndarray], sides: tuple[int, ...], crop: bool = False) -> np.ndarray:
-    """Pillow's bicubic, on floats; with `crop`, of the central square."""
+    """Pillow's bicubic, to floats from 0 to 1; with `crop`, of the central square."""
     size = (sides[1], sides[0])
     resized = []
     for plane in planes:
@@ -92,9 +107,12 @@ def resize(planes: Iterable[np.ndarray], sides: tuple[int, ...], crop: bool = Fa
             side = min(plane.shape)
             top, left = ((length - side) // 2 for length in plane.shape)
             plane = plane[top : top + side, left : left + side]
-        scaled = np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BICUBIC))
+        values = plane if plane.dtype == np.uint8 else unit_range(plane)
+        scaled = unit_range(
+            np.asarray(Image.fromarray(values).resize(size, Image.Resampling.BICUBIC))
+        )
         # Ringing is cut off, but values that were out of range already stay so, to be refused.
-        resized.append(scaled.clip(min(plane.min(), 0), max(plane.max(), 1)))
+        resized.append(scaled.clip(min(values.min(), 0), max(values.max(), 1)))
     return np.stack(resized)
 
 

@@ -26,21 +26,28 @@ def displayable(images: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 def save_sheet(path: Path, rows: Mapping[str, Sequence[np.ndarray]], pictures: bool) -> None:
     """One labelled row per version of the images, wrapped after eight columns."""
-    cases = [list(case) if pictures else displayable(case) for case in zip(*rows.values(), strict=True)]
+    cases = [
+        list(case) if pictures else displayable(case) for case in zip(*rows.values(), strict=True)
+    ]
     pitch = _CELL + _GAP
     band = len(rows) * pitch + 2 * _GAP
     size = (_LABEL + min(len(cases), _COLUMNS) * pitch, -(-len(cases) // _COLUMNS) * band - _GAP)
     sheet = Image.new("RGB", size, "white")
     for index, case in enumerate(cases):
         for row, (label, image) in enumerate(zip(rows, case, strict=True)):
-            left, top = _LABEL + index % _COLUMNS * pitch, _GAP + index // _COLUMNS * band + row * pitch
+            left, top = (
+                _LABEL + index % _COLUMNS * pitch,
+                _GAP + index // _COLUMNS * band + row * pitch,
+            )
             picture = to_pillow(image if len(image) in (1, 3) else image[:1])
             zoom = _CELL / max(picture.size)
             sides = (max(round(picture.width * zoom), 1), max(round(picture.height * zoom), 1))
             kernel = Image.Resampling.NEAREST if zoom >= 1 else Image.Resampling.BICUBIC
             sheet.paste(picture.resize(sides, kernel), (left, top))
             if index % _COLUMNS == 0:
-                ImageDraw.Draw(sheet).text((_GAP, top + _CELL // 2 - 6), label, fill="black", font_size=13)
+                ImageDraw.Draw(sheet).text(
+                    (_GAP, top + _CELL // 2 - 6), label, fill="black", font_size=13
+                )
     with replacing(path) as temporary:
         sheet.save(temporary, "PNG")
 

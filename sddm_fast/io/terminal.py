@@ -17,10 +17,14 @@ def say(text: str, error: bool = False) -> None:
 
 
 @contextmanager
-def progress_bar(title: str, total: float, done: float = 0, shown: bool = True) -> Iterator[Callable[..., None]]:
+def progress_bar(
+    title: str, total: float, done: float = 0, shown: bool = True
+) -> Iterator[Callable[..., None]]:
     """Yields advance(amount, note)."""
     columns = (*progress.Progress.get_default_columns(), progress.TextColumn("{task.fields[note]}"))
     console = Console(stderr=True)
-    with progress.Progress(*columns, console=console, disable=not (shown and console.is_terminal), refresh_per_second=2) as bar:
+    with progress.Progress(
+        *columns, console=console, disable=not (shown and console.is_terminal), refresh_per_second=2
+    ) as bar:
         task = bar.add_task(title, total=total, completed=done, note="")
         yield lambda amount, note="": bar.update(task, advance=amount, note=note)

@@ -51,7 +51,9 @@ class Schedule:
         elif self.kind == "scaled_linear":
             betas = np.linspace(self.beta_start**0.5, self.beta_end**0.5, self.timesteps) ** 2
         elif self.kind == "cosine":  # Nichol and Dhariwal 2021
-            level = np.cos((np.linspace(0, 1, self.timesteps + 1) + 0.008) / 1.008 * math.pi / 2) ** 2
+            level = (
+                np.cos((np.linspace(0, 1, self.timesteps + 1) + 0.008) / 1.008 * math.pi / 2) ** 2
+            )
             betas = np.minimum(1 - level[1:] / level[:-1], 0.999)
         elif self.kind == "listed":
             betas = np.array(self.betas)

@@ -95,7 +95,9 @@ class Layer(nn.Module):
             groups, epsilon, gain, shift, _ = self._activation(scale_shift)
             assert gain is not None and shift is not None
             rows = x.shape[:2]
-            return group_norm_silu(x, groups, gain.expand(rows), shift.expand(rows), epsilon, backend)
+            return group_norm_silu(
+                x, groups, gain.expand(rows), shift.expand(rows), epsilon, backend
+            )
         x = x if self.norm is None else self.norm(x)
         if scale_shift is not None:
             scale, shift = scale_shift[:, :, None, None].chunk(2, dim=1)

@@ -30,7 +30,10 @@ def find_device(name: str | torch.device) -> torch.device:
 
 
 def load_model(
-    path_or_hub_id: str | Path, device: str | torch.device = "cpu", backend: str = "auto", **hints: Any
+    path_or_hub_id: str | Path,
+    device: str | torch.device = "cpu",
+    backend: str = "auto",
+    **hints: Any,
 ) -> Model:
     """Loads a run folder, a diffusers folder or hub id, a bare checkpoint, or a shipped model.
 
@@ -58,7 +61,8 @@ def as_model(model: Any, like: torch.Tensor) -> Model:
         if hasattr(model, "vae") or hasattr(model, "vqvae"):
             raise InputError("latent pipelines are not supported")
         unet, scheduler = (
-            {**part.config, "_class_name": type(part).__name__} for part in (model.unet, model.scheduler)
+            {**part.config, "_class_name": type(part).__name__}
+            for part in (model.unet, model.scheduler)
         )
         converted = diffusers.convert(Path("pipeline"), unet, scheduler, model.unet.state_dict())
         return _ready(*converted, model.unet.device, "auto")
@@ -92,7 +96,11 @@ def _download(hub_id: str) -> Path:
 
     try:
         for suffix in ("safetensors", "bin"):
-            wanted = ["*.json", f"{diffusers.WEIGHTS}.{suffix}", f"unet/{diffusers.WEIGHTS}.{suffix}"]
+            wanted = [
+                "*.json",
+                f"{diffusers.WEIGHTS}.{suffix}",
+                f"unet/{diffusers.WEIGHTS}.{suffix}",
+            ]
             folder = Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=wanted))
             if any(folder.rglob(f"{diffusers.WEIGHTS}.*")):
                 break
@@ -118,7 +126,9 @@ def _load_checkpoint(path: Path, hints: Hints) -> tuple[UNet, Diffusion]:
         raise InputError(f"{path} is incomplete: it lacks {error}") from error
     c = unet.config
     if c.decoder and c.out_channels not in (c.in_channels, 2 * c.in_channels):
-        raise InputError(f"{path}: {c.in_channels} channels in and {c.out_channels} out is not supported")
+        raise InputError(
+            f"{path}: {c.in_channels} channels in and {c.out_channels} out is not supported"
+        )
     return unet, Diffusion(
         channels=c.in_channels,
         size=hints.image_size or 256,

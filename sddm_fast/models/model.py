@@ -20,7 +20,9 @@ Network = Callable[[Tensor, Tensor], Tensor]
 class Model(nn.Module):
     """`network` is our U-Net, or any callable (x, t) → output."""
 
-    def __init__(self, network: Network, config: Diffusion | None = None, backend: str = "auto") -> None:
+    def __init__(
+        self, network: Network, config: Diffusion | None = None, backend: str = "auto"
+    ) -> None:
         super().__init__()
         self.network, self.config = network, config or Diffusion()
         self.graphs: dict[tuple, Any] = {}  # CUDA graphs of the network, by input shape
@@ -44,7 +46,9 @@ class Model(nn.Module):
         if isinstance(self.network, UNet):
             channels, t = self.network.config.in_channels, torch.as_tensor(t, device=x.device)
             if x.ndim != 4 or x.shape[1] != channels or x.device != self.device:
-                raise InputError(f"x must be (B, {channels}, H, W) on {self.device}, not {tuple(x.shape)} on {x.device}")
+                raise InputError(
+                    f"x must be (B, {channels}, H, W) on {self.device}, not {tuple(x.shape)} on {x.device}"
+                )
             if t.shape not in ((), (1,), (len(x),)):
                 raise InputError(f"t must hold one timestep per image, not {tuple(t.shape)}")
             t = t.expand(len(x))

@@ -20,12 +20,30 @@ def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
     return F.pad(x, (0, beside, 0, below), mode="replicate" if small else "reflect")
 
 
-def _activated(c: UNetConfig, in_channels: int, out_channels: int, kernel: int = 3, resample: int = KEEP_SIZE, dropout: float = 0.0) -> Layer:
-    return Layer(in_channels, out_channels, kernel, groups=c.groups, epsilon=c.epsilon, silu=True, resample=resample, dropout=dropout)
+def _activated(
+    c: UNetConfig,
+    in_channels: int,
+    out_channels: int,
+    kernel: int = 3,
+    resample: int = KEEP_SIZE,
+    dropout: float = 0.0,
+) -> Layer:
+    return Layer(
+        in_channels,
+        out_channels,
+        kernel,
+        groups=c.groups,
+        epsilon=c.epsilon,
+        silu=True,
+        resample=resample,
+        dropout=dropout,
+    )
 
 
 class Block(nn.Module):
-    def __init__(self, c: UNetConfig, time_width: int, inputs: int, width: int, resample: int = KEEP_SIZE) -> None:
+    def __init__(
+        self, c: UNetConfig, time_width: int, inputs: int, width: int, resample: int = KEEP_SIZE
+    ) -> None:
         super().__init__()
         self.scale_shift = c.scale_shift
         self.first = _activated(c, inputs, width, resample=resample)
@@ -76,7 +94,15 @@ class Halve(nn.Module):
 class Level(nn.Module):
     """Blocks, the first few followed by attention, and then perhaps a change of size."""
 
-    def __init__(self, c: UNetConfig, time_width: int, inputs: list[int], width: int, attentions: int, resample: int = KEEP_SIZE) -> None:
+    def __init__(
+        self,
+        c: UNetConfig,
+        time_width: int,
+        inputs: list[int],
+        width: int,
+        attentions: int,
+        resample: int = KEEP_SIZE,
+    ) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(Block(c, time_width, count, width) for count in inputs)
         self.attentions = nn.ModuleList(Attention(c, width) for _ in range(attentions))
@@ -84,9 +110,17 @@ class Level(nn.Module):
         if resample != KEEP_SIZE and c.residual_resampling:
             self.resample = Block(c, time_width, width, width, resample)
         elif resample != KEEP_SIZE:
-            self.resample = Halve(c, width) if resample == HALVE else Layer(width, width, resample=DOUBLE)
+            self.resample = (
+                Halve(c, width) if resample == HALVE else Layer(width, width, resample=DOUBLE)
+            )
 
-    def forward(self, x: Tensor, time: Tensor, push: list[Tensor] | None = None, pop: list[Tensor] | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        time: Tensor,
+        push: list[Tensor] | None = None,
+        pop: list[Tensor] | None = None,
+    ) -> Tensor:
         for index, block in enumerate(self.blocks):
             x = block(time, x) if pop is None else block(time, x, pop.pop())
             if index < len(self.attentions):
@@ -106,7 +140,9 @@ class UNet(nn.Module):
         self.config, self.channels_last = c, False
         self.time_features = c.time_features or c.widths[0]
         time = c.time_width or 4 * self.time_features
-        self.time = nn.Sequential(nn.Linear(self.time_features, time), nn.SiLU(), nn.Linear(time, time), nn.SiLU())
+        self.time = nn.Sequential(
+            nn.Linear(self.time_features, time), nn.SiLU(), nn.Linear(time, time), nn.SiLU()
+        )
 
         skips, last = [c.stem_width or c.widths[0]], len(c.widths) - 1
         self.stem = Layer(c.in_channels, skips[0])
@@ -114,22 +150,30 @@ class UNet(nn.Module):
         for level, width in enumerate(c.widths):
             inputs = [skips[-1]] + [width] * (c.blocks - 1)
             attentions = len(inputs) * (level in c.attention)
-            self.down.append(Level(c, time, inputs, width, attentions, HALVE if level < last else KEEP_SIZE))
+            self.down.append(
+                Level(c, time, inputs, width, attentions, HALVE if level < last else KEEP_SIZE)
+            )
             skips += [width] * (c.blocks + (level < last))
         below = c.widths[-1]
         self.middle = Level(c, time, [below, below], below, int(c.middle_attention))
         for level, width in reversed(list(enumerate(c.widths))) if c.decoder else ():
             inputs = [count + skips.pop() for count in [below] + [width] * c.blocks]
             attentions = len(inputs) * (level in c.attention)
-            self.up.append(Level(c, time, inputs, width, attentions, DOUBLE if level else KEEP_SIZE))
+            self.up.append(
+                Level(c, time, inputs, width, attentions, DOUBLE if level else KEEP_SIZE)
+            )
             below = width
-        self.head = _activated(c, below, c.out_channels, 3 if c.decoder else 1) if c.out_channels else None
+        self.head = (
+            _activated(c, below, c.out_channels, 3 if c.decoder else 1) if c.out_channels else None
+        )
 
     def embed(self, t: Tensor) -> Tensor:
         half = self.time_features // 2
         exponents = -math.log(10000) * torch.arange(half, device=t.device, dtype=torch.float32)
         angles = t.float()[:, None] * (exponents / (half - self.config.frequency_shift)).exp()
-        waves = [angles.sin(), angles.cos()] if self.config.sine_first else [angles.cos(), angles.sin()]
+        waves = (
+            [angles.sin(), angles.cos()] if self.config.sine_first else [angles.cos(), angles.sin()]
+        )
         return self.time(torch.cat(waves, dim=1).to(self.stem.conv.weight.dtype))
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:

@@ -44,8 +44,12 @@ def read_weights(path: Path) -> Weights:
     except MemoryError:
         raise
     except Exception as error:
-        raise InputError(f"{path} is damaged or cut short ({first_line(error)}): fetch it again") from error
-    if not isinstance(weights, Mapping) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in weights.items()):
+        raise InputError(
+            f"{path} is damaged or cut short ({first_line(error)}): fetch it again"
+        ) from error
+    if not isinstance(weights, Mapping) or not all(
+        isinstance(k, str) and isinstance(v, Tensor) for k, v in weights.items()
+    ):
         raise InputError(f"{path} is not a state dict of tensors: save model.state_dict() alone")
     return {key.removeprefix("module."): value for key, value in weights.items()}
 
@@ -70,7 +74,9 @@ def build_unet(path: Path, config: UNetConfig, weights: Weights, rename: Rename 
             unet = UNet(config)
     except (ValueError, RuntimeError, ZeroDivisionError) as error:
         raise InputError(f"{path} describes no valid network: {first_line(error)}") from error
-    attending = [config.widths[level] for level in config.attention] + [config.widths[-1]] * config.middle_attention
+    attending = [config.widths[level] for level in config.attention] + [
+        config.widths[-1]
+    ] * config.middle_attention
     if any(width % (config.head_channels or config.heads) for width in attending):
         raise InputError(f"{path}: the attention heads do not divide the widths {attending}")
     state = {}
@@ -79,11 +85,18 @@ def build_unet(path: Path, config: UNetConfig, weights: Weights, rename: Rename 
         if not all(name in weights for name in keys):
             raise InputError(f"{path} lacks {keys[0]}: it is not a network that sddm_fast has")
         parts = [weights.pop(name) for name in keys]
-        if any(part.numel() * len(keys) != wanted.numel() or len(part) * len(keys) != len(wanted) for part in parts):
-            raise InputError(f"{path}: {keys[0]} is {tuple(parts[0].shape)}, which does not fit its config")
+        if any(
+            part.numel() * len(keys) != wanted.numel() or len(part) * len(keys) != len(wanted)
+            for part in parts
+        ):
+            raise InputError(
+                f"{path}: {keys[0]} is {tuple(parts[0].shape)}, which does not fit its config"
+            )
         value = parts[0] if len(parts) == 1 else torch.cat(parts)
         state[key] = value.reshape(wanted.shape).float().contiguous()
     if weights:
-        raise InputError(f"{path} holds {next(iter(weights))}, which sddm_fast's network has no use for")
+        raise InputError(
+            f"{path} holds {next(iter(weights))}, which sddm_fast's network has no use for"
+        )
     unet.load_state_dict(state, assign=True)
     return unet

@@ -71,7 +71,9 @@ class Native:
         self, keys: Tensor, shape: Sequence[int], timestep: int, stream: int
     ) -> Tensor:
         out = keys.new_empty((len(keys), *shape), dtype=torch.float32)
-        self.launch("noise", out, (*out.shape, 1, 1), plain(keys, keys.dtype), timestep, stream, out)
+        self.launch(
+            "noise", out, (*out.shape, 1, 1), plain(keys, keys.dtype), timestep, stream, out
+        )
         return out
 
     def step(

@@ -23,7 +23,9 @@ def _log_snr(level: Level) -> float:
 
 
 class Denoiser:
-    def __init__(self, runner: Runner, model: Diffusion, settings: Settings, source: Tensor) -> None:
+    def __init__(
+        self, runner: Runner, model: Diffusion, settings: Settings, source: Tensor
+    ) -> None:
         self.runner, self.model, self.settings, self.source = runner, model, settings, source
         self.previous: tuple[Level, Tensor] | None = None
         # The clip would hide an infinite output. The flag stays on the device until the end.

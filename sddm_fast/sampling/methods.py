@@ -51,9 +51,13 @@ class Plain:
     def start(self) -> Tensor:
         return self.noised(self.first, self.noise()) if self.model.residual else self.noise()
 
-    def step(self, x: Tensor, prediction: Prediction, row: Tensor, **guidance: Any) -> tuple[Tensor, Tensor]:
+    def step(
+        self, x: Tensor, prediction: Prediction, row: Tensor, **guidance: Any
+    ) -> tuple[Tensor, Tensor]:
         output, variance = prediction
-        return table_step(x, output, row, keys=self.keys, variance=variance, backend=self.backend, **guidance)
+        return table_step(
+            x, output, row, keys=self.keys, variance=variance, backend=self.backend, **guidance
+        )
 
     def guided_step(self, x: Tensor, prediction: Prediction, visit: Visit, row: Tensor) -> Tensor:
         raise NotImplementedError
@@ -74,7 +78,9 @@ class ILVR(Plain):
 
     def guided_step(self, x: Tensor, prediction: Prediction, visit: Visit, row: Tensor) -> Tensor:
         x = self.step(x, prediction, row)[0]
-        return x + self.lowpass(self.noised(visit.next, self.noise(visit.next.t, SOURCE_STREAM)) - x)
+        return x + self.lowpass(
+            self.noised(visit.next, self.noise(visit.next.t, SOURCE_STREAM)) - x
+        )
 
 
 class EGSDE(SDEdit):
@@ -107,12 +113,24 @@ class SDDM(Plain):
     def guided_step(self, x: Tensor, prediction: Prediction, visit: Visit, row: Tensor) -> Tensor:
         faded = self.faded(visit.here)
         pulls = [pull(x, faded, visit.here) for pull in self.pulls]
-        x, statistics = self.move(x, prediction, visit, row, pulls, self.plan.settings.combination == "min-norm")
+        x, statistics = self.move(
+            x, prediction, visit, row, pulls, self.plan.settings.combination == "min-norm"
+        )
         self.statistics.append((visit, statistics))
         return x
 
-    def move(self, x: Tensor, prediction: Prediction, visit: Visit, row: Tensor, pulls: list[Tensor], min_norm: bool) -> tuple[Tensor, Tensor]:
-        return self.step(x, prediction, row, pulls=pulls, moments=self.moments, form=self.form, min_norm=min_norm)
+    def move(
+        self,
+        x: Tensor,
+        prediction: Prediction,
+        visit: Visit,
+        row: Tensor,
+        pulls: list[Tensor],
+        min_norm: bool,
+    ) -> tuple[Tensor, Tensor]:
+        return self.step(
+            x, prediction, row, pulls=pulls, moments=self.moments, form=self.form, min_norm=min_norm
+        )
 
 
 class LowPassSDDM(SDDM):
@@ -128,7 +146,15 @@ class LowPassSDDM(SDDM):
     def start(self) -> Tensor:
         return self.restrict(self.noise(), self.first)
 
-    def move(self, x: Tensor, prediction: Prediction, visit: Visit, row: Tensor, pulls: list[Tensor], min_norm: bool) -> tuple[Tensor, Tensor]:
+    def move(
+        self,
+        x: Tensor,
+        prediction: Prediction,
+        visit: Visit,
+        row: Tensor,
+        pulls: list[Tensor],
+        min_norm: bool,
+    ) -> tuple[Tensor, Tensor]:
         c, ratios = read_row(row)
         vectors = [drift_of(x, prediction.output, c), *pulls]
         parts = [vector - self.lowpass(vector) for vector in vectors]

@@ -74,7 +74,9 @@ class Runner:
         for rows, row_weights in self._spans(x.shape[2], x.device):
             for columns, column_weights in self._spans(x.shape[3], x.device):
                 output = self._replay(x[..., rows, columns], t)
-                total = output.new_zeros((*output.shape[:2], *x.shape[2:])) if total is None else total
+                total = (
+                    output.new_zeros((*output.shape[:2], *x.shape[2:])) if total is None else total
+                )
                 total[..., rows, columns] += output * (row_weights[:, None] * column_weights)
         assert total is not None
         return total
@@ -86,7 +88,9 @@ class Runner:
         length = min(max(self.tile // multiple, 1) * multiple, size)
         overlap = self.tile // 4
         stride = max((length - overlap) // multiple, 1) * multiple
-        windows = [slice(at, at + length) for at in [*range(0, size - length, stride), size - length]]
+        windows = [
+            slice(at, at + length) for at in [*range(0, size - length, stride), size - length]
+        ]
         index = torch.arange(length, device=device) + 0.5
         fade = (index.minimum(length - index) / overlap).clamp(max=1) ** 3
         cover = torch.zeros(size, device=device)
@@ -112,6 +116,8 @@ class Runner:
                 output = self.model(x, t)
         output = getattr(output, "sample", output)  # diffusers wraps it
         channels = self.model.config.channels
-        if output.shape not in [(len(x), count, *x.shape[2:]) for count in (channels, 2 * channels)]:
+        if output.shape not in [
+            (len(x), count, *x.shape[2:]) for count in (channels, 2 * channels)
+        ]:
             raise InputError(f"the model turned {tuple(x.shape)} into {tuple(output.shape)}")
         return output.float()

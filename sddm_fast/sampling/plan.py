@@ -49,7 +49,9 @@ def _timestep_at(abar: np.ndarray, snr: float) -> int:
 def subsequence(start: int, t0: int, steps: int, spacing: float = 1.0) -> list[int]:
     """Falling timesteps that include start, t0 and 0, even in t^(1 / spacing) between those."""
     if steps > start + 1:
-        raise InputError(f"{steps} steps do not fit in the {start + 1} timesteps from the start down")
+        raise InputError(
+            f"{steps} steps do not fit in the {start + 1} timesteps from the start down"
+        )
     power = 1 / spacing
     below = round((steps - 1) * (t0 / start) ** power)
     below = min(max(below, t0 > 0, steps - 1 - (start - t0)), t0, steps - 1 - (t0 < start))
@@ -92,7 +94,9 @@ def _with_defaults(s: Settings, model: Diffusion) -> Settings:
     if s.method == "egsde" and not set(energies) <= {"realism", "faithfulness"}:
         raise InputError("egsde has weights for realism and faithfulness alone")
     if len(energies) >= MAX_VECTORS or len(s.lambdas(len(energies))) != len(energies):
-        raise InputError(f"give at most {MAX_VECTORS - 1} energies, and one lambda1 or one for each")
+        raise InputError(
+            f"give at most {MAX_VECTORS - 1} energies, and one lambda1 or one for each"
+        )
     if s.variance == "learned" and not model.learned_variance:
         raise InputError("this model has no learned variance: use variance small or large")
     if paired and s.scale != model.scale:
@@ -119,9 +123,13 @@ def _timesteps(s: Settings, abar: np.ndarray, side: int, paired: bool) -> tuple[
     if s.timesteps is not None:
         timesteps = [int(t) for t in s.timesteps]
         if not timesteps or timesteps != sorted(set(timesteps) & set(range(total)), reverse=True):
-            raise InputError(f"timesteps must fall strictly, from at most {total - 1} to at least 0")
+            raise InputError(
+                f"timesteps must fall strictly, from at most {total - 1} to at least 0"
+            )
     elif paper and s.start is None:
-        timesteps = np.linspace(0, total - 1, min(s.steps or 100, total)).round().astype(int).tolist()[::-1]
+        timesteps = (
+            np.linspace(0, total - 1, min(s.steps or 100, total)).round().astype(int).tolist()[::-1]
+        )
         timesteps = [t for t in timesteps if t <= t0 or not from_source]
     else:
         if s.start is not None:
@@ -134,7 +142,9 @@ def _timesteps(s: Settings, abar: np.ndarray, side: int, paired: bool) -> tuple[
             start = total - 1
         if start < max(t0, 2):
             raise InputError(f"the start ({start}) must be at least 2, and not below t0 ({t0})")
-        steps = s.steps or min(_PAIRED_STEPS if paired else max(round(start * 50 / total), 8), start + 1)
+        steps = s.steps or min(
+            _PAIRED_STEPS if paired else max(round(start * 50 / total), 8), start + 1
+        )
         timesteps = subsequence(start, t0, steps, s.spacing or 1.0)
     if s.method in ("sddm", "ilvr") and not any(t >= t0 for t in timesteps[1:]):
         raise InputError(f"no step would be guided: t0 ({t0}) must lie below the start")
@@ -147,8 +157,14 @@ def make_plan(settings: Settings, model: Diffusion, height: int, width: int) -> 
     side = min(height, width) if model.pictures else model.size
     timesteps, t0 = _timesteps(s, abar, side, model.condition_channels > 0)
     block = max(side / 16, 4)
-    usual = 16 if s.preset == "paper" else (max(round(height / block), 1), max(round(width / block), 1))
-    grid = checks.grid_of(usual if s.grid is None else s.grid, height, width) if s.method == "sddm" else (1, 1)
+    usual = (
+        16 if s.preset == "paper" else (max(round(height / block), 1), max(round(width / block), 1))
+    )
+    grid = (
+        checks.grid_of(usual if s.grid is None else s.grid, height, width)
+        if s.method == "sddm"
+        else (1, 1)
+    )
 
     levels = [Level(t, float(abar[t])) for t in timesteps] + [Level(-1, 1.0)]
     visits = []
@@ -166,7 +182,9 @@ def make_plan(settings: Settings, model: Diffusion, height: int, width: int) -> 
         )
         # The energy's weight, as if the stride were T / 100.
         b = 1 - (here.abar / following.abar) ** (len(abar) / (100 * (here.t - following.t)))
-        ratios = [value * b / math.sqrt(max(1 - b, 1e-12)) for value in s.lambdas(len(s.energies or ()))]
+        ratios = [
+            value * b / math.sqrt(max(1 - b, 1e-12)) for value in s.lambdas(len(s.energies or ()))
+        ]
         if guided and (s.policy == 2 or (s.policy == 3 and after.t < t0)):
             refinement = coefficients.refinement(here.abar).row(ratios)
             visits += [Visit(here, here, True, refinement)] * (s.refinements or 0)

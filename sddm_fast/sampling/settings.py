@@ -58,18 +58,30 @@ class Settings:
         for name in ("start", "t0", "eta"):
             if not 0 <= (getattr(self, name) or 0) <= 1:
                 raise InputError(f"{name} must be between 0 and 1, not {getattr(self, name)}")
-        for name, least in {"steps": 3, "refinements": 0, "lowpass": 1, "scale": 1, "tile": 16}.items():
+        for name, least in {
+            "steps": 3,
+            "refinements": 0,
+            "lowpass": 1,
+            "scale": 1,
+            "tile": 16,
+        }.items():
             value = getattr(self, name)
             if value is not None and (not hasattr(value, "__index__") or value < least):
                 raise InputError(f"{name} must be a whole number from {least} up, not {value}")
-        for name, value in [("step_size", self.step_size), ("spacing", self.spacing), *(("lambda1", v) for v in self.lambdas(1))]:
+        for name, value in [
+            ("step_size", self.step_size),
+            ("spacing", self.spacing),
+            *(("lambda1", v) for v in self.lambdas(1)),
+        ]:
             if value is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} must be positive, not {value}")
         if isinstance(self.energies, str) or callable(self.energies):
             raise InputError("energies must be a list")
         for energy in self.energies or ():
             if not callable(energy) and energy not in ENERGIES:
-                raise InputError(f"an energy is a function or one of {', '.join(ENERGIES)}, not {energy!r}")
+                raise InputError(
+                    f"an energy is a function or one of {', '.join(ENERGIES)}, not {energy!r}"
+                )
 
     def lambdas(self, count: int) -> list[float]:
         return list(self.lambda1) if isinstance(self.lambda1, Sequence) else [self.lambda1] * count

@@ -9,7 +9,9 @@ from torch import Tensor
 from sddm_fast.io.sheets import plotting
 from sddm_fast.sampling.plan import Visit
 
-_ROUNDING = 1e-6  # at a Pareto-stationary point <v, v0> is zero, give or take this share of <v0, v0>
+_ROUNDING = (
+    1e-6  # at a Pareto-stationary point <v, v0> is zero, give or take this share of <v0, v0>
+)
 
 
 class Trace:

@@ -34,7 +34,9 @@ def plan_for(model: Model, settings: Settings, sides: Sequence[int]) -> Plan:
     return make_plan(settings, model.config, height, width)
 
 
-def run_loop(method: Plain, denoiser: Denoiser, on_step: Callable[[float], object] | None) -> Tensor:
+def run_loop(
+    method: Plain, denoiser: Denoiser, on_step: Callable[[float], object] | None
+) -> Tensor:
     """Nothing here reads a value back from the device."""
     visits = method.plan.visits
     table = torch.tensor([visit.row for visit in visits], dtype=torch.float32)
@@ -78,7 +80,9 @@ def translate(
     s, backend = plan.settings, backend or model.backend
     backends.choose(backend, device, torch.float32)
     if images.shape[1] != config.source_channels:
-        raise InputError(f"the model takes {config.source_channels} channels, not {images.shape[1]}")
+        raise InputError(
+            f"the model takes {config.source_channels} channels, not {images.shape[1]}"
+        )
     if keys is not None and len(keys) != len(images):
         raise InputError(f"give one key per image, not {len(keys)} for {len(images)}")
     if not images.isfinite().all():
@@ -90,7 +94,9 @@ def translate(
     height, width = source.shape[2:]
     source = pad_to_multiple(source, _multiple(model)).contiguous()
     streams = ops.philox_keys(seed, range(len(images)) if keys is None else keys, draw).to(device)
-    runner = Runner(model, s.precision or default_precision(model, device), s.tile or default_tile(model))
+    runner = Runner(
+        model, s.precision or default_precision(model, device), s.tile or default_tile(model)
+    )
     with model.frozen(), without_tf32(device):
         stepper = method_for(plan)(plan, config, source, streams, backend)
         denoiser = Denoiser(runner, config, s, source)

@@ -15,7 +15,9 @@ from sddm_fast.simulation.surveys import CFHTLS, SDSS, observe
 _COLUMNS = ("object", "kind", "x", "y", "redshift", "radius", "axis_ratio", "angle")
 
 
-def write_pairs(out: Path, count: int, seed: int, advance: Callable[[int], None] = lambda _: None) -> None:
+def write_pairs(
+    out: Path, count: int, seed: int, advance: Callable[[int], None] = lambda _: None
+) -> None:
     """A stamp depends on the seed and its index alone."""
     paths = [out / name for name in ("sdss.npy", "cfhtls.npy", "catalogue.csv")]
     if all(path.exists() for path in paths):

@@ -64,7 +64,9 @@ def _galaxy(
     shares = (1 - bulge) * rng.uniform(0.005, 0.035, min(clumps, 10))
     disc_age = rng.uniform(0.1, 0.6) + 0.4 * bulge
     parts = [
-        part("bulge", bulge, rng.uniform(0.7, 1.05), radius * (0.25 + 0.5 * bulge), ratio**0.4, angle),
+        part(
+            "bulge", bulge, rng.uniform(0.7, 1.05), radius * (0.25 + 0.5 * bulge), ratio**0.4, angle
+        ),
         part("disc", 1 - bulge - shares.sum(), disc_age, radius, ratio, angle),
     ]
     for share in shares:

@@ -1,63 +1,19 @@
 """Training images, read on demand. A batch is a function of the seed and its number alone."""
 
-import hashlib
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sddm_fast.errors import InputError
-from sddm_fast.io.find import find_sources, group_bands, open_source
-from sddm_fast.io.images import WHOLE, ReadOptions, Stack, Window
-from sddm_fast.io.normalise import fill_holes, upsample
+from sddm_fast.io.collection import Collection
+from sddm_fast.io.images import Window
+from sddm_fast.io.normalise import upsample
 from sddm_fast.models.config import Diffusion
 
 _MARGIN = 2  # source pixels that the bicubic kernel reaches
 _SEARCH = 4  # a bright crop is sought in a region this many crops wide
-
-
-class Collection:
-    """The images under a path, numbered across files."""
-
-    def __init__(self, path: Path, options: ReadOptions, bands: tuple[str, ...], skip: Path | None = None) -> None:
-        sources = group_bands(find_sources([path], skip), bands)
-        sources.sort(key=lambda source: source.name)
-        self.path, self.names = path, [source.name for source in sources]
-        self.stacks = [open_source(source, options) for source in sources]
-        self.ends = np.cumsum([stack.count for stack in self.stacks])
-        first = self.stacks[0]
-        self.pictures, self.channels = first.pictures, max(s.shape[0] for s in self.stacks)
-        self.side = min(min(stack.shape[1:]) for stack in self.stacks)
-        for stack in self.stacks:
-            if stack.pictures != first.pictures:
-                raise InputError(f"{first.paths[0]} and {stack.paths[0]} mix pictures with physical data")
-            if stack.shape[0] != first.shape[0] and not self.pictures:
-                raise InputError(
-                    f"{first.paths[0]} has {first.shape[0]} bands but {stack.paths[0]} has "
-                    f"{stack.shape[0]}: every image needs the same"
-                )
-
-    def __len__(self) -> int:
-        return int(self.ends[-1])
-
-    def locate(self, index: int) -> tuple[Stack, int]:
-        file = int(self.ends.searchsorted(index, side="right"))
-        return self.stacks[file], index - int(self.ends[file]) + self.stacks[file].count
-
-    def read(self, index: int, window: Window = WHOLE) -> tuple[np.ndarray, np.ndarray]:
-        """The image with its holes filled, and the holes."""
-        stack, inside = self.locate(index)
-        return fill_holes(stack.read(inside, window))
-
-    def fingerprint(self) -> str:
-        """Cheap at any size: the names, the shapes, and a few of the images."""
-        digest = hashlib.sha256(repr([(s.count, s.shape) for s in self.stacks]).encode())
-        digest.update(repr(self.names if len(self.names) > 1 else "").encode())
-        for index in np.linspace(0, len(self) - 1, 8).astype(int):
-            digest.update(self.read(index, (slice(64), slice(64)))[0].round(4).tobytes())
-        return digest.hexdigest()[:16]
 
 
 def pair_up(targets: Collection, sources: Collection) -> int:
@@ -114,7 +70,9 @@ class Batches(torch.utils.data.Dataset):
         for label in labels:
             collection, pool = self.pools[label]
             crops.append(self._crop(rng, collection, int(pool[rng.integers(len(pool))])))
-        target, holes, *source = (torch.from_numpy(np.stack(part)) for part in zip(*crops, strict=True))
+        target, holes, *source = (
+            torch.from_numpy(np.stack(part)) for part in zip(*crops, strict=True)
+        )
         batch = {"target": self.model.target.encode(target), "known": (~holes).float()}
         if source:
             edge = _MARGIN * self.model.scale
@@ -147,7 +105,10 @@ class Batches(torch.utils.data.Dataset):
             parts = [part[:, *_window(at, side)] for part in (region, holes)]
         else:
             origin = [(a + b) * scale for a, b in zip(corner, at, strict=True)]
-            parts = [*targets.read(index, _window(origin, self.crop)), region.take(rows, 1).take(columns, 2)]
+            parts = [
+                *targets.read(index, _window(origin, self.crop)),
+                region.take(rows, 1).take(columns, 2),
+            ]
         flips = rng.random(3) < 0.5
         if self.augment != "none" and flips[0]:
             parts = [part[..., ::-1] for part in parts]

@@ -16,8 +16,15 @@ class Loss(nn.Module):
 
     def __init__(self, unet: UNet, model: Diffusion, moment_weight: float, backend: str) -> None:
         super().__init__()
-        self.unet, self.model, self.moment_weight, self.backend = unet, model, moment_weight, backend
-        self.register_buffer("abar", torch.from_numpy(model.schedule.abar()).float(), persistent=False)
+        self.unet, self.model, self.moment_weight, self.backend = (
+            unet,
+            model,
+            moment_weight,
+            backend,
+        )
+        self.register_buffer(
+            "abar", torch.from_numpy(model.schedule.abar()).float(), persistent=False
+        )
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         target, condition = batch["target"], batch.get("condition")
@@ -25,7 +32,9 @@ class Loss(nn.Module):
         clean = target - base
         # One timestep from each equal stretch of the schedule: less variance than free draws.
         count, total = len(clean), len(self.abar)
-        shares = (torch.arange(count, device=clean.device) + torch.rand((), device=clean.device)) / count
+        shares = (
+            torch.arange(count, device=clean.device) + torch.rand((), device=clean.device)
+        ) / count
         t = (shares * total).long().clamp(max=total - 1)
         abar = self.abar[t][:, None, None, None]
         signal, spread, noise = abar.sqrt(), (1 - abar).sqrt(), torch.randn_like(clean)
@@ -44,11 +53,15 @@ class Loss(nn.Module):
         error = (output.float() - wanted) * batch["known"]
         loss = error.square().mean()
         if self.moment_weight:
-            loss = loss + self.moment_weight * self._moment_loss(target + leverage * error, target, abar)
+            loss = loss + self.moment_weight * self._moment_loss(
+                target + leverage * error, target, abar
+            )
         return loss
 
     def _moment_loss(self, estimate: Tensor, target: Tensor, abar: Tensor) -> Tensor:
         """Weighted by ᾱ, since at high noise the estimate cannot know the moments."""
         grid = max(target.shape[-1] // _MOMENT_BLOCK, 1)
-        (mean, std), (true_mean, true_std) = (ops.block_moments(x, grid, self.backend) for x in (estimate, target))
+        (mean, std), (true_mean, true_std) = (
+            ops.block_moments(x, grid, self.backend) for x in (estimate, target)
+        )
         return (abar * ((mean - true_mean).square() + (std - true_std).square())).mean()

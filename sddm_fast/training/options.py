@@ -56,10 +56,14 @@ class TrainOptions:
             if getattr(self, name) is not None and not 0 < getattr(self, name) < math.inf:
                 raise InputError(f"--{name.replace('_', '-')} must be positive")
         if not 0 <= self.ema < 1 or not self.moment_loss >= 0 or self.seed < 0:
-            raise InputError("--ema must be from 0 to below 1; --moment-loss and --seed not negative")
+            raise InputError(
+                "--ema must be from 0 to below 1; --moment-loss and --seed not negative"
+            )
         if self.classify and (self.condition or self.init):
             raise InputError("--classify trains a new extractor: drop --condition and --init")
-        if self.init and (self.preset or self.prediction or self.schedule or self.residual is not None):
+        if self.init and (
+            self.preset or self.prediction or self.schedule or self.residual is not None
+        ):
             raise InputError("--init brings its own architecture, prediction and schedule")
         if self.condition and self.scale:
             raise InputError("a paired model takes its scale from the pairs: drop --scale")

@@ -8,15 +8,22 @@ import torch
 from torch import nn
 
 from sddm_fast.errors import InputError
+from sddm_fast.io.collection import Collection
 from sddm_fast.io.images import ReadOptions
 from sddm_fast.io.normalise import Stretch, fit_source_stretch, fit_stretch
 from sddm_fast.models.config import Diffusion, Schedule
 from sddm_fast.models.loading import load_model
 from sddm_fast.models.model import Model
 from sddm_fast.models.unet import UNet
-from sddm_fast.training.data import Batches, Collection, pair_up
+from sddm_fast.training.data import Batches, pair_up
 from sddm_fast.training.options import TrainOptions
-from sddm_fast.training.presets import FINE_TUNING_RATE, FINE_TUNING_STEPS, PRESETS, Preset, preset_for
+from sddm_fast.training.presets import (
+    FINE_TUNING_RATE,
+    FINE_TUNING_STEPS,
+    PRESETS,
+    Preset,
+    preset_for,
+)
 
 _FIT_IMAGES, _FIT_SIDE = 256, 128  # what the normalisation is fitted on
 
@@ -34,9 +41,13 @@ def _open(path: Path, o: TrainOptions, options: ReadOptions) -> Collection:
     return Collection(path, options, o.bands, skip=o.out)
 
 
-def _open_data(o: TrainOptions, init: Model | None, on_gpu: bool) -> tuple[Preset, Collection, Collection | None, Collection | None]:
+def _open_data(
+    o: TrainOptions, init: Model | None, on_gpu: bool
+) -> tuple[Preset, Collection, Collection | None, Collection | None]:
     known = init.config if init else None
-    options = ReadOptions(known and known.channels, known and known.pictures, key=o.key, layout=o.layout)
+    options = ReadOptions(
+        known and known.channels, known and known.pictures, key=o.key, layout=o.layout
+    )
     targets = _open(o.target, o, options)
     preset = PRESETS[o.preset or preset_for(targets.pictures, on_gpu)]
     options = replace(options, channels=targets.channels, pictures=targets.pictures)
@@ -64,20 +75,35 @@ def _samples(collection: Collection, scale: int = 1) -> list[np.ndarray]:
     """The middles of evenly spread images; with `scale`, of the same sky in finer pixels."""
     images = []
     for index in np.unique(np.linspace(0, len(collection) - 1, _FIT_IMAGES).astype(int)):
-        starts = (max(n // scale - _FIT_SIDE, 0) // 2 * scale for n in collection.locate(index)[0].shape[1:])
+        starts = (
+            max(n // scale - _FIT_SIDE, 0) // 2 * scale
+            for n in collection.locate(index)[0].shape[1:]
+        )
         rows, columns = (slice(start, start + _FIT_SIDE * scale) for start in starts)
         images.append(collection.read(index, (rows, columns))[0])
     return images
 
 
-def _describe(o: TrainOptions, preset: Preset, init: Model | None, targets: Collection, sources: Collection | None) -> Diffusion:
+def _describe(
+    o: TrainOptions,
+    preset: Preset,
+    init: Model | None,
+    targets: Collection,
+    sources: Collection | None,
+) -> Diffusion:
     scale = (o.scale or 1) if sources is None else pair_up(targets, sources)
     samples = _samples(targets, 1 if sources is None else scale)
     if init is not None:
         model = replace(init.config, learned_variance=False, bands=o.bands or init.config.bands)
-        if model.condition_channels and (sources is None or (sources.channels, scale) != (model.condition_channels, model.scale)):
-            raise InputError(f"{o.init} is a paired model: give --condition with its bands and scale")
-        model = replace(model, size=targets.side, scale=scale if o.scale or sources else model.scale)
+        if model.condition_channels and (
+            sources is None or (sources.channels, scale) != (model.condition_channels, model.scale)
+        ):
+            raise InputError(
+                f"{o.init} is a paired model: give --condition with its bands and scale"
+            )
+        model = replace(
+            model, size=targets.side, scale=scale if o.scale or sources else model.scale
+        )
     else:
         alike = sources is not None and sources.channels == targets.channels
         if o.residual and not alike:
@@ -98,9 +124,13 @@ def _describe(o: TrainOptions, preset: Preset, init: Model | None, targets: Coll
     if sources is not None and not model.condition_channels:
         model = replace(model, condition_channels=sources.channels)
         if isinstance(model.target, Stretch):
-            model = replace(model, source=fit_source_stretch(_samples(sources), samples, model.target))
+            model = replace(
+                model, source=fit_source_stretch(_samples(sources), samples, model.target)
+            )
     if o.bands and len(o.bands) != model.source_channels:
-        raise InputError(f"--bands names {len(o.bands)} bands, but the data has {model.source_channels}")
+        raise InputError(
+            f"--bands names {len(o.bands)} bands, but the data has {model.source_channels}"
+        )
     return model
 
 
@@ -109,7 +139,10 @@ def _adapted(init: UNet, model: Diffusion) -> UNet:
     if not init.config.decoder:
         raise InputError("--init needs a diffusion model, not a feature extractor")
     inputs = model.channels + model.condition_channels
-    unet, state = UNet(replace(init.config, in_channels=inputs, out_channels=model.channels)), init.state_dict()
+    unet, state = (
+        UNet(replace(init.config, in_channels=inputs, out_channels=model.channels)),
+        init.state_dict(),
+    )
     stem = state["stem.conv.weight"]
     state["stem.conv.weight"] = nn.functional.pad(stem, (0, 0, 0, 0, 0, inputs - stem.shape[1]))
     for key in ("head.conv.weight", "head.conv.bias"):
@@ -130,11 +163,17 @@ def make_recipe(o: TrainOptions, on_gpu: bool) -> Recipe:
         unet = _adapted(init.network, model)
         preset = replace(preset, steps=FINE_TUNING_STEPS, learning_rate=FINE_TUNING_RATE)
     else:
-        config = replace(preset.unet, in_channels=model.channels + model.condition_channels, out_channels=model.channels)
+        config = replace(
+            preset.unet,
+            in_channels=model.channels + model.condition_channels,
+            out_channels=model.channels,
+        )
         if others is not None:
             config = replace(config, decoder=False, out_channels=2)
         if not o.preset and not model.pictures:
-            config = replace(config, groups=0, attention=(), middle_attention=False)  # so any cut works
+            config = replace(
+                config, groups=0, attention=(), middle_attention=False
+            )  # so any cut works
         unet = UNet(config)
         unet.start_as_identity()
 
@@ -145,5 +184,9 @@ def make_recipe(o: TrainOptions, on_gpu: bool) -> Recipe:
     if crop < 2:
         raise InputError("the images, or --crop, are too small to train on")
     augment = o.augment or ("flip" if model.pictures else "turns")
-    batches = Batches(targets, sources, others, model, crop, augment, o.batch_size or preset.batch_size, o.seed)
-    return Recipe(unet, model, batches, o.steps or preset.steps, o.learning_rate or preset.learning_rate)
+    batches = Batches(
+        targets, sources, others, model, crop, augment, o.batch_size or preset.batch_size, o.seed
+    )
+    return Recipe(
+        unet, model, batches, o.steps or preset.steps, o.learning_rate or preset.learning_rate
+    )

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from sddm_fast.io.collection import Collection
 from sddm_fast.io.images import ReadOptions
 from sddm_fast.io.sheets import plotting, save_sheet
 from sddm_fast.models.model import Model
 from sddm_fast.sampling.translate import translate
-from sddm_fast.training.data import Batches, Collection
+from sddm_fast.training.data import Batches
 from sddm_fast.training.options import TrainOptions
 
 _PREVIEWS = 4
@@ -37,7 +38,9 @@ class Previews:
             return [collection.read(i, (slice(side), slice(side)))[0] for i in indices[:_PREVIEWS]]
 
         if o.preview:
-            options = ReadOptions(model.source_channels, model.pictures, side, True, o.key, o.layout)
+            options = ReadOptions(
+                model.source_channels, model.pictures, side, True, o.key, o.layout
+            )
             sources = Collection(o.preview, options, model.bands)
             self.rows["source"] = corners(sources, np.arange(len(sources)), min(side, sources.side))
         elif batches.sources is not None:
@@ -51,6 +54,12 @@ class Previews:
     def save(self, path: Path, model: Model) -> None:
         sources = np.stack(self.rows["source"]) if self.rows else self.blank
         steps = None if self.rows else 25
-        results = model.decode(translate(model, model.encode(torch.from_numpy(sources)), self.method, steps=steps))
-        rows = {"source": self.rows.get("source"), "ours": list(results.numpy()), "target": self.rows.get("target")}
+        results = model.decode(
+            translate(model, model.encode(torch.from_numpy(sources)), self.method, steps=steps)
+        )
+        rows = {
+            "source": self.rows.get("source"),
+            "ours": list(results.numpy()),
+            "target": self.rows.get("target"),
+        }
         save_sheet(path, {label: row for label, row in rows.items() if row}, model.config.pictures)

@@ -20,7 +20,9 @@ FILE = "state.safetensors"
 
 
 class State:
-    def __init__(self, unet: UNet, optimizer: torch.optim.Optimizer, scaler: Any, identity: dict[str, Any]) -> None:
+    def __init__(
+        self, unet: UNet, optimizer: torch.optim.Optimizer, scaler: Any, identity: dict[str, Any]
+    ) -> None:
         """`identity` is whatever must be the same for a command to count as a repeat."""
         self.unet, self.optimizer, self.scaler = unet, optimizer, scaler
         self.identity = json.loads(json.dumps(identity))
@@ -32,7 +34,9 @@ class State:
     def update_average(self, most_decay: float) -> None:
         # With the warm-up, the average never holds much of the random start.
         decay = min(most_decay, self.step / (self.step + 9))
-        torch._foreach_lerp_(list(self.average.parameters()), list(self.unet.parameters()), 1 - decay)
+        torch._foreach_lerp_(
+            list(self.average.parameters()), list(self.unet.parameters()), 1 - decay
+        )
 
     def is_finite(self) -> bool:
         return all(bool(parameter.isfinite().all()) for parameter in self.unet.parameters())
@@ -72,7 +76,10 @@ class State:
         adam = {}
         for index, (name, parameter) in enumerate(self.unet.named_parameters()):
             # The fused optimiser needs its moments laid out like the parameter.
-            adam[index] = {k: torch.empty_like(parameter).copy_(v) if v.ndim else v for k, v in under(f"adam/{name}/").items()}
+            adam[index] = {
+                k: torch.empty_like(parameter).copy_(v) if v.ndim else v
+                for k, v in under(f"adam/{name}/").items()
+            }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
         if self.scaler and progress["scaler"]:
             self.scaler.load_state_dict(progress["scaler"])

@@ -42,7 +42,9 @@ class Trainer:
         on_gpu = wanted.type == "cuda"
         if on_gpu and wanted.index is not None and "LOCAL_RANK" not in os.environ:
             torch.cuda.set_device(wanted)
-        precision = o.precision or ("bfloat16" if on_gpu and torch.cuda.is_bf16_supported(False) else "float32")
+        precision = o.precision or (
+            "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(False) else "float32"
+        )
         if precision == "float16" and not on_gpu:
             raise InputError("--precision float16 needs a GPU: use bfloat16")
         AcceleratorState._reset_state(True)  # it would remember an earlier run in this process
@@ -56,10 +58,14 @@ class Trainer:
         unet.use_backend(backends.beside(self.backend))
         if on_gpu and self.backend != "reference":
             unet.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        optimizer = torch.optim.AdamW(unet.parameters(), r.learning_rate, (0.9, 0.99), weight_decay=0.01, fused=True)
+        optimizer = torch.optim.AdamW(
+            unet.parameters(), r.learning_rate, (0.9, 0.99), weight_decay=0.01, fused=True
+        )
         b = r.batches
         identity = {
-            "data set": [c.fingerprint() for c in (b.targets, b.sources, b.others) if c is not None],
+            "data set": [
+                c.fingerprint() for c in (b.targets, b.sources, b.others) if c is not None
+            ],
             "network": asdict(unet.config),
             "model setting": asdict(replace(r.model, source=Pixels(), target=Pixels())),
             "batch size": b.batch_size * o.accumulate * self.accelerator.num_processes,
@@ -68,7 +74,9 @@ class Trainer:
             "seed or --init": (o.seed, o.init),
         }
         self.state = stored.State(unet, optimizer, self.accelerator.scaler, identity)
-        self.loss, self.optimizer = self.accelerator.prepare(Loss(unet, r.model, o.moment_loss, self.backend), optimizer)
+        self.loss, self.optimizer = self.accelerator.prepare(
+            Loss(unet, r.model, o.moment_loss, self.backend), optimizer
+        )
         self.waiting = self.working = 0.0  # seconds spent on the loader, and on steps
 
     def run(self) -> None:
@@ -77,22 +85,31 @@ class Trainer:
             if (o.out / stored.FILE).exists():
                 state.restore(o.out)
             elif any((o.out / name).exists() for name in ("config.json", "model.safetensors")):
-                raise InputError(f"{o.out} holds a model that this would overwrite: use another --out")
+                raise InputError(
+                    f"{o.out} holds a model that this would overwrite: use another --out"
+                )
             self.accelerator.wait_for_everyone()
             if self.main:
                 weights = sum(parameter.numel() for parameter in state.unet.parameters())
-                say(f"{len(r.batches.targets)} images, {weights / 1e6:.2f} M weights, backend {self.backend} on {self.device}, from step {state.step}")
+                say(
+                    f"{len(r.batches.targets)} images, {weights / 1e6:.2f} M weights, backend {self.backend} on {self.device}, from step {state.step}"
+                )
             self._train()
             if self.main:
                 self._publish()
                 if self.working:
                     say(f"The loader took {self.waiting / self.working:.1%} of the steps' time.")
-                say(f"Trained for {state.step} steps. Use it with --{'extractor' if o.classify else 'model'} {o.out}")
+                say(
+                    f"Trained for {state.step} steps. Use it with --{'extractor' if o.classify else 'model'} {o.out}"
+                )
         self.accelerator.end_training()
 
     def _train(self) -> None:
         o, steps, state = self.options, self.recipe.steps, self.state
-        save_every, log_every = o.save_every or min(math.ceil(steps / 5), 2000), math.ceil(steps / _LOG_POINTS)
+        save_every, log_every = (
+            o.save_every or min(math.ceil(steps / 5), 2000),
+            math.ceil(steps / _LOG_POINTS),
+        )
         batches, losses = self._batches(), []
         with progress_bar("training", steps, state.step, self.main) as advance:
             while state.step < steps:
@@ -115,21 +132,31 @@ class Trainer:
         each = self.options.accumulate * world
         numbers = range(self.state.step * each + rank, self.recipe.steps * each, world)
         # On a CPU the cores are busy with the step, so workers would gain nothing.
-        workers = 0 if self.device.type == "cpu" else min(8, max((os.cpu_count() or 1) // world - 1, 1))
+        workers = (
+            0 if self.device.type == "cpu" else min(8, max((os.cpu_count() or 1) // world - 1, 1))
+        )
         loader = torch.utils.data.DataLoader(
-            self.recipe.batches, None, sampler=numbers, num_workers=workers, pin_memory=self.device.type == "cuda"
+            self.recipe.batches,
+            None,
+            sampler=numbers,
+            num_workers=workers,
+            pin_memory=self.device.type == "cuda",
         )
         return zip(numbers, loader, strict=True)
 
     def _moved(self, number: int, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         # Noise, timesteps and dropout follow from the batch's number, so a resumed run repeats them.
-        torch.manual_seed(int(np.random.default_rng([self.options.seed, number, 2]).integers(2**63)))
+        torch.manual_seed(
+            int(np.random.default_rng([self.options.seed, number, 2]).integers(2**63))
+        )
         return {name: value.to(self.device, non_blocking=True) for name, value in batch.items()}
 
     def _step(self, batches: Iterator[tuple[int, dict[str, Tensor]]]) -> float:
         o, accelerator, began = self.options, self.accelerator, time.perf_counter()
         for group in self.optimizer.param_groups:
-            group["lr"] = self.recipe.learning_rate * learning_rate_share(self.state.step, self.recipe.steps)
+            group["lr"] = self.recipe.learning_rate * learning_rate_share(
+                self.state.step, self.recipe.steps
+            )
         total = torch.zeros((), device=self.device)
         for part in range(o.accumulate):
             asked = time.perf_counter()
@@ -161,7 +188,9 @@ class Trainer:
     def _validate(self) -> float:
         loss = Loss(self.state.average, self.recipe.model, 0.0, self.backend).to(self.device)
         batches = replace(self.recipe.batches, held_out=True)
-        return float(np.mean([float(loss(self._moved(n, batches[n]))) for n in range(_VALIDATION_BATCHES)]))
+        return float(
+            np.mean([float(loss(self._moved(n, batches[n]))) for n in range(_VALIDATION_BATCHES)])
+        )
 
     def _publish(self) -> None:
         """Writes what follows from the state: the model, the losses and a preview."""

@@ -8,7 +8,13 @@ from sddm_fast.models.unet import UNet
 from sddm_fast.models.weights import Hints, Weights, build_unet, split_name
 
 MARK = "temb.dense.0.weight"
-_OUTSIDE = {"time.0": "temb.dense.0", "time.2": "temb.dense.1", "stem.conv": "conv_in", "head.norm": "norm_out", "head.conv": "conv_out"}
+_OUTSIDE = {
+    "time.0": "temb.dense.0",
+    "time.2": "temb.dense.1",
+    "stem.conv": "conv_in",
+    "head.norm": "norm_out",
+    "head.conv": "conv_out",
+}
 _INSIDE = {
     "first.norm": "norm1",
     "first.conv": "conv1",

@@ -69,24 +69,36 @@ def _unet_config(origin: object, c: Mapping[str, Any]) -> UNetConfig:
         _one_of(origin, c, key, value)
     _one_of(origin, c, "act_fn", "silu", "swish")
     groups = c.get("norm_num_groups", 32)
-    scale_shift = _one_of(origin, c, "resnet_time_scale_shift", "default", "scale_shift") != "default"
+    scale_shift = (
+        _one_of(origin, c, "resnet_time_scale_shift", "default", "scale_shift") != "default"
+    )
     middle = c.get("add_attention", True)
     # With scale and shift, diffusers gives the middle attention a norm only if this names one.
-    if not groups or (middle and (c.get("attn_norm_num_groups") or (not scale_shift and groups)) != groups):
+    if not groups or (
+        middle and (c.get("attn_norm_num_groups") or (not scale_shift and groups)) != groups
+    ):
         raise InputError(f"{origin}: attn_norm_num_groups must equal norm_num_groups")
 
     sides, residual = [], set()
     for side, default in (("Down", [0, 1, 1, 1]), ("Up", [1, 1, 1, 0])):
-        plain, resnet, attending = f"{side}Block2D", f"Resnet{side}sampleBlock2D", f"Attn{side}Block2D"
+        plain, resnet, attending = (
+            f"{side}Block2D",
+            f"Resnet{side}sampleBlock2D",
+            f"Attn{side}Block2D",
+        )
         key = f"{side.lower()}_block_types"
         kinds = c.get(key, [attending if flag else plain for flag in default])
         for kind in kinds:
             _one_of(origin, {key: kind}, key, plain, resnet, attending)
         style = _one_of(origin, c, f"{side.lower()}sample_type", "conv", "resnet")
-        residual |= {kind == resnet or (kind == attending and style == "resnet") for kind in kinds[:-1]}
+        residual |= {
+            kind == resnet or (kind == attending and style == "resnet") for kind in kinds[:-1]
+        }
         sides.append([kind == attending for kind in kinds])
     if sides[0] != sides[1][::-1] or len(residual) > 1:
-        raise InputError(f"{origin}: the up and down block types must mirror each other and resample alike")
+        raise InputError(
+            f"{origin}: the up and down block types must mirror each other and resample alike"
+        )
     return UNetConfig(
         in_channels=c.get("in_channels", 3),
         out_channels=c.get("out_channels", 3),
@@ -122,17 +134,23 @@ def _diffusion(origin: object, unet: Mapping[str, Any], c: Mapping[str, Any]) ->
     return Diffusion(
         channels=channels,
         size=size if isinstance(size, int) else min(size),
-        schedule=Schedule(kind, timesteps, c.get("beta_start", 1e-4), c.get("beta_end", 0.02), betas),
+        schedule=Schedule(
+            kind, timesteps, c.get("beta_start", 1e-4), c.get("beta_end", 0.02), betas
+        ),
         prediction=_PREDICTIONS[_one_of(origin, c, "prediction_type", *_PREDICTIONS)],
         learned_variance=outputs > channels and c.get("variance_type") != "learned",
         clip=(-limit, limit) if c.get("clip_sample", True) else None,
     )
 
 
-def convert(origin: Path, unet: Mapping[str, Any], scheduler: Mapping[str, Any], weights: Weights) -> tuple[UNet, Diffusion]:
+def convert(
+    origin: Path, unet: Mapping[str, Any], scheduler: Mapping[str, Any], weights: Weights
+) -> tuple[UNet, Diffusion]:
     config, diffusion = _unet_config(origin, unet), _diffusion(origin, unet, scheduler)
     old = re.compile(rf"(?<=\.)({'|'.join(_OLD_ATTENTION)})(?=\.)")
-    weights = {old.sub(lambda m: _OLD_ATTENTION[m[0]], key): value for key, value in weights.items()}
+    weights = {
+        old.sub(lambda m: _OLD_ATTENTION[m[0]], key): value for key, value in weights.items()
+    }
     return build_unet(origin, config, weights, _rename), diffusion
 
 

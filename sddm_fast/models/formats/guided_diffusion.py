@@ -9,7 +9,13 @@ from sddm_fast.models.unet import Attention, UNet
 from sddm_fast.models.weights import Hints, Weights, build_unet, split_name
 
 MARK = "input_blocks.0.0.weight"
-_OUTSIDE = {"time.0": "time_embed.0", "time.2": "time_embed.2", "stem.conv": "input_blocks.0.0", "head.norm": "out.0", "head.conv": "out.2"}
+_OUTSIDE = {
+    "time.0": "time_embed.0",
+    "time.2": "time_embed.2",
+    "stem.conv": "input_blocks.0.0",
+    "head.norm": "out.0",
+    "head.conv": "out.2",
+}
 _INSIDE = {
     "first.norm": "in_layers.0",
     "first.conv": "in_layers.2",
@@ -32,9 +38,13 @@ def _infer(weights: Weights, hints: Hints) -> UNetConfig:
     residual = not halving
     if residual and decoder:
         # A halving block looks like any other, but its mirror image is a stage's second block.
-        doubling = (re.fullmatch(r"output_blocks\.(\d+)\.[12]\.in_layers\.2\.weight", k) for k in weights)
+        doubling = (
+            re.fullmatch(r"output_blocks\.(\d+)\.[12]\.in_layers\.2\.weight", k) for k in weights
+        )
         halving = sorted(stages - 1 - int(match[1]) for match in doubling if match)
-    outputs = [len(weights.get(f"input_blocks.{i}.0.in_layers.2.weight", ())) for i in range(stages)]
+    outputs = [
+        len(weights.get(f"input_blocks.{i}.0.in_layers.2.weight", ())) for i in range(stages)
+    ]
     attends = [f"input_blocks.{i}.1.qkv.weight" in weights for i in range(stages)]
     if halving or decoder:
         period = halving[0] if halving else stages
@@ -45,7 +55,9 @@ def _infer(weights: Weights, hints: Hints) -> UNetConfig:
             for p in range(2, stages + 1)
             if stages % p == 0
             and all(outputs[i] == outputs[i - (i - 1) % p] for i in range(1, stages))
-            and all(attends[i] == (i % p > 0 and attends[i - (i - 1) % p]) for i in range(1, stages))
+            and all(
+                attends[i] == (i % p > 0 and attends[i - (i - 1) % p]) for i in range(1, stages)
+            )
         )
     firsts = range(1, stages, period)
     stem, time = weights[MARK], weights["time_embed.0.weight"]

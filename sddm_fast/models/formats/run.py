@@ -56,6 +56,10 @@ def write_weights(path: Path, weights: Weights, metadata: dict[str, str] | None 
         temporary.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
-def save(folder: Path, unet: UNet, diffusion: Diffusion, dtype: torch.dtype = torch.float32) -> None:
-    write_weights(folder / "model.safetensors", {k: v.to(dtype) for k, v in unet.state_dict().items()})
+def save(
+    folder: Path, unet: UNet, diffusion: Diffusion, dtype: torch.dtype = torch.float32
+) -> None:
+    write_weights(
+        folder / "model.safetensors", {k: v.to(dtype) for k, v in unet.state_dict().items()}
+    )
     write_config(folder, unet.config, diffusion)

@@ -95,7 +95,9 @@ def step(
 
     target_mean = c.mean_scale * mean.to(wide)
     if form == MOMENTS:
-        y = restrict(y, target_mean, (c.variance_scale * std.to(wide) ** 2 + c.variance_floor).sqrt())
+        y = restrict(
+            y, target_mean, (c.variance_scale * std.to(wide) ** 2 + c.variance_floor).sqrt()
+        )
     else:
         y = blocks.split(y)
         y = blocks.join(y + (blocks.per_block(target_mean) - blocks.mean(y)))

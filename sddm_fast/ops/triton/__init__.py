@@ -1,0 +1,23 @@
+"""Triton kernels. Every load is widened to float32 at once, and no launch waits for the device."""
+
+from sddm_fast.ops.triton.feature_pull import feature_moments, feature_pull
+from sddm_fast.ops.triton.group_norm import norm_backward, norm_forward
+from sddm_fast.ops.triton.min_norm import min_norm
+from sddm_fast.ops.triton.moments import block_moments
+from sddm_fast.ops.triton.noise import philox_normal
+from sddm_fast.ops.triton.project import project
+from sddm_fast.ops.triton.restrict import restrict
+from sddm_fast.ops.triton.step import step
+
+__all__ = [
+    "block_moments",
+    "feature_moments",
+    "feature_pull",
+    "min_norm",
+    "norm_backward",
+    "norm_forward",
+    "philox_normal",
+    "project",
+    "restrict",
+    "step",
+]

@@ -1,0 +1,104 @@
+"""Compiles every Triton kernel at the usual sizes with no GPU, and prints what came of it as JSON.
+
+It runs the real launchers on tensors without storage, and compiles what they would launch.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from sddm_fast.ops import triton as kernels
+from sddm_fast.ops.constants import MOMENTS, NO_MANIFOLD
+
+TYPES = {
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float64: "fp64",
+    torch.int64: "i64",
+}
+
+
+def compile_launch(kernel, arguments, capability, options):
+    constants, aligned = {}, {}
+
+    def describe(value, path, constant=False):
+        if constant or value is None:
+            constants[path] = value
+            return "constexpr"
+        if isinstance(value, tuple):
+            return tuple(describe(entry, (*path, i)) for i, entry in enumerate(value))
+        if isinstance(value, torch.Tensor):
+            aligned[path] = [["tt.divisibility", 16]]
+            return "*" + TYPES[value.dtype]
+        if isinstance(value, int) and value % 16 == 0:
+            aligned[path] = [["tt.divisibility", 16]]
+        return "fp32" if isinstance(value, float) else "i32"
+
+    signature = {
+        p.name: describe(value, (p.num,), p.is_constexpr)
+        for p, value in zip(kernel.params, arguments, strict=True)
+    }
+    source = ASTSource(kernel, signature, constants, aligned)
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    ptx = compiled.asm["ptx"]
+    with tempfile.TemporaryDirectory() as folder:
+        with open(f"{folder}/kernel.ptx", "w") as file:
+            file.write(ptx)
+        target = re.search(r"\.target (\w+)", ptx)[1]
+        command = [triton.knobs.nvidia.ptxas.path, "-v", f"-arch={target}", "kernel.ptx"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return {
+        "kernel": kernel.__name__,
+        "type": TYPES[arguments[0].dtype],
+        "spills": sum(map(int, re.findall(r"(\d+) bytes spill", log))),
+        "registers": int(re.search(r"Used (\d+) registers", log)[1]),
+        "shared": compiled.metadata.shared,
+        "wide_loads": len(re.findall(r"ld\.global\S*\.(v4\.b32|v2\.b64)", ptx)),
+    }
+
+
+def launch_everything():
+    def empty(*shape, dtype=torch.float32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    mean, row, keys = empty(4, 3, 16, 16), empty(22), empty(4, dtype=torch.int64)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        x = empty(4, 3, 256, 256, dtype=dtype)
+        kernels.block_moments(x, 16, 16)
+        kernels.project(x, x, 16, 16)
+        kernels.restrict(x, mean, mean)
+        kernels.step(x, x, [x], mean, mean, row, None, keys, None, MOMENTS, True)
+        kernels.step(x, x, [], None, None, row, None, keys, x, NO_MANIFOLD, True)
+        h, gain = empty(4, 64, 64, 384, dtype=dtype), empty(4, 384)
+        _, *statistics = kernels.norm_forward(h, gain, gain, 32, 1e-5)
+        kernels.norm_backward(h, h, gain, gain, *statistics)
+    x, features = empty(4, 3, 256, 256), empty(4, 64, 16, 16)
+    kernels.step(x, x, [x] * 3, mean, mean, row, x, None, x, MOMENTS, True)
+    kernels.feature_moments(x, empty(64, 3, 3, 3), empty(64), 16, 16)
+    kernels.feature_pull(x, empty(64, 3, 3, 3), empty(64), features, features)
+    kernels.min_norm(empty(12, 8, 8))
+    kernels.philox_normal(keys, (3, 256, 256), 7, 2)
+    # A five-band stamp, whose blocks are uneven.
+    x, mean, features = empty(4, 5, 102, 102), empty(4, 5, 13, 13), empty(4, 64, 13, 13)
+    kernels.step(x, x, [x], mean, mean, row, None, keys, None, MOMENTS, True)
+    kernels.feature_pull(x, empty(64, 5, 3, 3), empty(64), features, features)
+
+
+if __name__ == "__main__":
+    results = []
+
+    def run(kernel, *arguments, grid, warmup, **options):
+        results.append(compile_launch(kernel, arguments, int(sys.argv[1]), options))
+
+    with mock.patch.object(triton.JITFunction, "run", run):
+        launch_everything()
+    print(json.dumps(results))
