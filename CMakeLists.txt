@@ -13,7 +13,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(csrc)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
+find_path(PYBIND11_INCLUDE pybind11/pybind11.h REQUIRED)
 # On Linux this names libgomp.so.1, which torch has loaded already, so the two share one thread
 # pool. On macOS it would load a second runtime beside torch's, which aborts.
 if(NOT APPLE)
@@ -26,7 +26,8 @@ if(SDDM_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-pybind11_add_module(_native NO_EXTRAS csrc/bindings.cpp)
+Python_add_library(_native MODULE WITH_SOABI csrc/bindings.cpp)
+target_include_directories(_native SYSTEM PRIVATE ${PYBIND11_INCLUDE})
 
 # One body, built once per instruction set. Add the oldest set first: where several objects hold
 # the same inline library function, the linker keeps the first copy.

@@ -28,7 +28,7 @@ class CMakeBuild(build_ext):
             *("-S", str(Path(__file__).resolve().parent)),
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={target.parent}",
             f"-DPython_EXECUTABLE={sys.executable}",
-            f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+            f"-DPYBIND11_INCLUDE={pybind11.get_include()}",
             *os.environ.get("CMAKE_ARGS", "").split(),
         ]
         subprocess.run(configure, check=True)

@@ -7,10 +7,18 @@
 
 namespace sddm {
 
-namespace baseline { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace avx512 { extern const Kernels kernels; }
-namespace cuda { extern const Kernels kernels; }
+namespace baseline {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
+namespace cuda {
+extern const Kernels kernels;
+}
 
 namespace {
 
@@ -26,7 +34,9 @@ using LaunchFields = std::tuple<Int, Int, Address, Int>;
 struct Pointer {
   Address address;
   template <class T>
-  operator T*() const { return reinterpret_cast<T*>(address); }
+  operator T*() const {
+    return reinterpret_cast<T*>(address);
+  }
 };
 
 Pointer field(Address address) { return {address}; }
@@ -40,7 +50,7 @@ Pulls field(const PullFields& addresses) {
 }
 
 template <class... Fields, class Args>
-void bind(py::class_<Kernels>& target, const char* name, Kernel<Args> Kernels::*kernel) {
+void bind(py::class_<Kernels>& target, const char* name, Kernel<Args> Kernels::* kernel) {
   target.def(
       name,
       [kernel](const Kernels& self, const LaunchFields& launch, Fields... fields) {
@@ -80,12 +90,16 @@ PYBIND11_MODULE(_native, module) {
   bind<GridFields, A, A, A, A>(target, "restrict", &Kernels::restrict_blocks);
   bind<Int, Int, A, A>(target, "min_norm", &Kernels::min_norm);
   bind<GridFields, A, Int, Int, A>(target, "noise", &Kernels::noise);
-  bind<GridFields, Int, Int, Int, A, A, A, PullFields, A, A, A, A, A, A, A>(target, "step", &Kernels::step);
+  bind<GridFields, Int, Int, Int, A, A, A, PullFields, A, A, A, A, A, A, A>(target, "step",
+                                                                            &Kernels::step);
   bind<GridFields, Int, A, A, A, A, A, A>(target, "features", &Kernels::features);
-  bind<Int, Int, Int, Int, double, A, A, A, A, A, A, A, A, A>(target, "norm_forward", &Kernels::norm_forward);
-  bind<Int, Int, Int, Int, double, A, A, A, A, A, A, A, A, A>(target, "norm_backward", &Kernels::norm_backward);
+  bind<Int, Int, Int, Int, double, A, A, A, A, A, A, A, A, A>(target, "norm_forward",
+                                                              &Kernels::norm_forward);
+  bind<Int, Int, Int, Int, double, A, A, A, A, A, A, A, A, A>(target, "norm_backward",
+                                                              &Kernels::norm_backward);
   bind<Int, Int, Int, A, A>(target, "pack_weights", &Kernels::pack_weights);
-  bind<Int, Int, Int, Int, A, A, Int, Int, Int, double, A, A, Int, Int, Int, A, A, A, A>(target, "conv", &Kernels::conv);
+  bind<Int, Int, Int, Int, A, A, Int, Int, Int, double, A, A, Int, Int, Int, A, A, A, A>(
+      target, "conv", &Kernels::conv);
   target.def("packed_size", [](const Kernels& self, Int tile, Int in_channels, Int out_channels) {
     return self.packed_size(tile, in_channels, out_channels);
   });

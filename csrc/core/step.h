@@ -139,8 +139,8 @@ struct PlaneStep {
     });
     const int64_t at = plane * a.grid.rows * a.grid.columns + index;
     const float source_std = a.source_std[at];
-    restrict_block<Walker>(block, out(), {0.0f, sums[0] / float(block.count())},
-                           a.form == kMoments, c.mean_scale * a.source_mean[at],
+    restrict_block<Walker>(block, out(), {0.0f, sums[0] / float(block.count())}, a.form == kMoments,
+                           c.mean_scale * a.source_mean[at],
                            sqrtf(c.variance_scale * source_std * source_std + c.variance_floor),
                            out());
   }

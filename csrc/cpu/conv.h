@@ -47,7 +47,8 @@ class Convolution {
       const int64_t share = task % shares;
       float *input = inputs.slice(worker), *product = products.slice(worker);
       transform_inputs(first, count, columns.slice(worker), input);
-      for (int64_t panel = share * panels / shares; panel < (share + 1) * panels / shares; ++panel) {
+      for (int64_t panel = share * panels / shares; panel < (share + 1) * panels / shares;
+           ++panel) {
         for (int position = 0; position < N * N; ++position)
           multiply_panel<kLanes>(input + position * input_stride, count,
                                  a.packed + (panel * N * N + position) * depth * kPanel, depth,
@@ -112,7 +113,9 @@ class Convolution {
     for (int i = 0; i < N; ++i) {
       const int64_t y = tile.top - kPad + i;
       const bool inside = y >= 0 && y < height && x >= 0 && x < width;
-      pixel[i] = inside ? (tile.image * a.height + (y >> shift) * step) * a.width + (x >> shift) * step : -1;
+      pixel[i] = inside
+                     ? (tile.image * a.height + (y >> shift) * step) * a.width + (x >> shift) * step
+                     : -1;
     }
     const float* fold = affine.slice(tile.image);
     const auto read_source = [&](const float* source, int64_t count, int64_t from) SDDM_LAMBDA {
@@ -121,16 +124,21 @@ class Convolution {
         const Vec offset = load(fold + 2 * depth + from + c);
         const auto activated = [&](int64_t at) SDDM_LAMBDA {
           const float* here = source + at * count + c;
-          __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(here) + 8 * step * count));
+          __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(here) +
+                                                           8 * step * count));
           const Vec z = (load(here, count - c) - mean) * gain + offset;
           return silu ? Math::silu(z) : z;
         };
         Array<Vec, N> d;
         SDDM_UNROLL for (int i = 0; i < N; ++i) {
           const int64_t at = pixel[i];
-          if (at < 0) d[i] = Vec{};
-          else if (step == 1) d[i] = activated(at);
-          else d[i] = 0.25f * (activated(at) + activated(at + 1) + activated(at + a.width) + activated(at + a.width + 1));
+          if (at < 0)
+            d[i] = Vec{};
+          else if (step == 1)
+            d[i] = activated(at);
+          else
+            d[i] = 0.25f * (activated(at) + activated(at + 1) + activated(at + a.width) +
+                            activated(at + a.width + 1));
         }
         emit(from + c, W::input(d));
       }
@@ -147,22 +155,27 @@ class Convolution {
     for (int64_t t = 0; t < count; ++t, next(tile)) {
       float* row = input + packed_index<kLanes>(t, 0, depth);
       if constexpr (M == 1) {
-        read_column(tile, tile.left, [&](int64_t c, const Array<Vec, 1>& d) SDDM_LAMBDA { store(row + c * kRows, d[0]); });
+        read_column(tile, tile.left, [&](int64_t c, const Array<Vec, 1>& d) SDDM_LAMBDA {
+          store(row + c * kRows, d[0]);
+        });
         continue;
       }
       int64_t slot[N];
       for (int j = 0; j < N; ++j) slot[j] = (tile.left + j) % N * N * kLanes;
       for (int j = t == 0 || tile.left == 0 ? 0 : N - M; j < N; ++j) {
         read_column(tile, tile.left - kPad + j, [&](int64_t c, const Array<Vec, N>& d) SDDM_LAMBDA {
-          SDDM_UNROLL for (int i = 0; i < N; ++i) store(ring + c * N * N + slot[j] + i * kLanes, d[i]);
+          SDDM_UNROLL for (int i = 0; i < N; ++i)
+              store(ring + c * N * N + slot[j] + i * kLanes, d[i]);
         });
       }
       for (int64_t c = 0; c < depth; c += kLanes) {
         SDDM_UNROLL for (int i = 0; i < N; ++i) {
           Array<Vec, N> d;
-          SDDM_UNROLL for (int j = 0; j < N; ++j) d[j] = load(ring + c * N * N + slot[j] + i * kLanes);
+          SDDM_UNROLL for (int j = 0; j < N; ++j) d[j] =
+              load(ring + c * N * N + slot[j] + i * kLanes);
           d = W::input(d);
-          SDDM_UNROLL for (int j = 0; j < N; ++j) store(row + (i * N + j) * stride + c * kRows, d[j]);
+          SDDM_UNROLL for (int j = 0; j < N; ++j)
+              store(row + (i * N + j) * stride + c * kRows, d[j]);
         }
       }
     }

@@ -103,8 +103,11 @@ class FeatureEnergy {
         for (int dx = -1; dx <= 1; ++dx) {
           const bool inside = x + dx >= 0 && x + dx + count <= width;
           for (int64_t c = 0; c < channels; ++c, cells += kPanel) {
-            if (inside) f(cells, c * plane + line + x + dx, count);
-            else for (int i = 0; i < count; ++i) f(cells + i, c * plane + line + reflect(x + dx + i, width), 1);
+            if (inside)
+              f(cells, c * plane + line + x + dx, count);
+            else
+              for (int i = 0; i < count; ++i)
+                f(cells + i, c * plane + line + reflect(x + dx + i, width), 1);
           }
         }
       }
@@ -117,8 +120,10 @@ class FeatureEnergy {
   // Leaves W P in the features; their readers add the bias and take the ReLU.
   void activate(const Scratch& s, const float* x, const Block& block, int64_t first) const {
     for_each_run(s.patches, block, first, [&](float* cells, int64_t at, int64_t count) SDDM_LAMBDA {
-      if (count == 1) *cells = x[at];
-      else store(cells, load(x + at, count), count);
+      if (count == 1)
+        *cells = x[at];
+      else
+        store(cells, load(x + at, count), count);
     });
     for (int64_t pixel = 0; pixel < smaller(kPiece, block.count() - first); pixel += kPanel)
       multiply_panel<1>(forward.slice(), a.filter_count, cell(s.patches, tap_rows, 0, pixel), taps,
@@ -164,8 +169,10 @@ class FeatureEnergy {
                         cell(s.patches, tap_rows, 0, pixel), kPanel);
     }
     for_each_run(s.patches, block, first, [&](float* cells, int64_t at, int64_t count) SDDM_LAMBDA {
-      if (count == 1) pull[at] += *cells;
-      else store(pull + at, load(pull + at, count) + load(cells, count), count);
+      if (count == 1)
+        pull[at] += *cells;
+      else
+        store(pull + at, load(pull + at, count) + load(cells, count), count);
     });
   }
 

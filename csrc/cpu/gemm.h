@@ -45,9 +45,12 @@ __attribute__((noinline)) void multiply_panel(const float* a, int64_t rows, cons
   const int64_t pace = smaller<int64_t>(64, ceil_div(4 * kPanel, ceil_div(rows, kRows)));
   auto next = reinterpret_cast<std::uintptr_t>(b + depth * kPanel);
   for (; rows > 0; rows -= kRows, a += kRows * depth, next += pace * depth) {
-    if (rows > 2 * kRowStep) multiply_rows<kRows, kInner>(a, b, depth, c, c_stride, next, pace);
-    else if (rows > kRowStep) multiply_rows<2 * kRowStep, kInner>(a, b, depth, c, c_stride, next, pace);
-    else multiply_rows<kRowStep, kInner>(a, b, depth, c, c_stride, next, pace);
+    if (rows > 2 * kRowStep)
+      multiply_rows<kRows, kInner>(a, b, depth, c, c_stride, next, pace);
+    else if (rows > kRowStep)
+      multiply_rows<2 * kRowStep, kInner>(a, b, depth, c, c_stride, next, pace);
+    else
+      multiply_rows<kRowStep, kInner>(a, b, depth, c, c_stride, next, pace);
     if (rows > kRows) c += kRows * c_stride;
   }
 }

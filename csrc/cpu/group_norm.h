@@ -58,8 +58,8 @@ inline void group_statistics(const Joined& x, const Parts& parts, int64_t groups
       Vec first{}, second{};
       for (int64_t p = 1; p < pixels; ++p) {
         const float* here = run + p * width + c;
-        __builtin_prefetch(reinterpret_cast<const char*>(
-            reinterpret_cast<std::uintptr_t>(run) + 4 * (pixels * (width + c) + p * kLanes)));
+        __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(run) +
+                                                         4 * (pixels * (width + c) + p * kLanes)));
         const Vec gap = load(here, width - c) - pivot;
         first += gap;
         second += gap * gap;
@@ -129,7 +129,8 @@ inline void norm_forward(const NormArgs& a, const Launch& launch) {
   prefer_huge_pages(a.out, 4 * a.images * a.pixels * a.channels);
   group_statistics({a.x, nullptr, a.channels, 0}, parts, a.groups, a.epsilon, launch.threads,
                    a.mean, a.inverse_std);
-  for_each_norm_strip(a, parts, launch.threads,
+  for_each_norm_strip(
+      a, parts, launch.threads,
       [a](const NormLanes lanes, int64_t, int64_t, int64_t at, int64_t end, int64_t n) {
         for (; at < end; at += a.channels)
           store(a.out + at, Math::silu(lanes.affine(lanes.normalised(load(a.x + at, n)))), n);
@@ -143,18 +144,20 @@ inline void norm_backward(const NormArgs& a, const Launch& launch) {
   sums.clear();
   // The gradient before the SiLU waits in `out` for the second pass.
   for_each_norm_strip(a, parts, launch.threads,
-      [a, &sums](const NormLanes lanes, int64_t i, int64_t part, int64_t at, int64_t end, int64_t n) {
-        Vec shift{}, gain{};
-        for (; at < end; at += a.channels) {
-          const Vec normal = lanes.normalised(load(a.x + at, n));
-          const Vec gradient = lanes.through_silu(normal, load(a.out_gradient + at, n));
-          store(a.out + at, gradient, n);
-          shift += gradient;
-          gain += gradient * normal;
-        }
-        accumulate(sums.slice(part) + i % a.channels, shift, n);
-        accumulate(sums.slice(part) + a.channels + i % a.channels, gain, n);
-      });
+                      [a, &sums](const NormLanes lanes, int64_t i, int64_t part, int64_t at,
+                                 int64_t end, int64_t n) {
+                        Vec shift{}, gain{};
+                        for (; at < end; at += a.channels) {
+                          const Vec normal = lanes.normalised(load(a.x + at, n));
+                          const Vec gradient =
+                              lanes.through_silu(normal, load(a.out_gradient + at, n));
+                          store(a.out + at, gradient, n);
+                          shift += gradient;
+                          gain += gradient * normal;
+                        }
+                        accumulate(sums.slice(part) + i % a.channels, shift, n);
+                        accumulate(sums.slice(part) + a.channels + i % a.channels, gain, n);
+                      });
 
   const int64_t members = a.channels / a.groups;
   Buffer<float> group_level(a.images * a.groups), group_slope(a.images * a.groups);
@@ -168,8 +171,10 @@ inline void norm_backward(const NormArgs& a, const Launch& launch) {
   }
   const PerChannel levels(group_level.slice(), a.images, a.channels, a.groups);
   const PerChannel slopes(group_slope.slice(), a.images, a.channels, a.groups);
-  for_each_norm_strip(a, parts, launch.threads,
-      [a, &levels, &slopes](const NormLanes lanes, int64_t i, int64_t, int64_t at, int64_t end, int64_t n) {
+  for_each_norm_strip(
+      a, parts, launch.threads,
+      [a, &levels, &slopes](const NormLanes lanes, int64_t i, int64_t, int64_t at, int64_t end,
+                            int64_t n) {
         const Vec level = load(&levels[i], n), slope = load(&slopes[i], n);
         for (; at < end; at += a.channels) {
           const Vec through_statistics = level + slope * lanes.normalised(load(a.x + at, n));

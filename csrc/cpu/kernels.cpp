@@ -11,8 +11,8 @@
 
 namespace sddm::SDDM_TARGET {
 
-extern const Kernels kernels = {block_moments, project,  restrict_blocks, min_norm,      noise,
-                                step,          features, norm_forward,    norm_backward, pack_weights,
-                                conv,          packed_size, checksum};
+extern const Kernels kernels = {
+    block_moments, project,       restrict_blocks, min_norm, noise,       step,    features,
+    norm_forward,  norm_backward, pack_weights,    conv,     packed_size, checksum};
 
 }  // namespace sddm::SDDM_TARGET

@@ -10,8 +10,8 @@ inline void restrict_blocks(const RestrictArgs& a, const Launch& launch) {
     float* out = floats(a.out) + offset;
     prefetch_next_band(block, x);
     prefetch_next_band(block, out);
-    restrict_block<Walker>(block, x, centre_of<Walker>(block, x), true, a.mean[index],
-                           a.std[index], out);
+    restrict_block<Walker>(block, x, centre_of<Walker>(block, x), true, a.mean[index], a.std[index],
+                           out);
   });
 }
 

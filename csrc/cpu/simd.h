@@ -68,8 +68,10 @@ SDDM_INLINE Vec swap_lanes(Vec x, std::integer_sequence<int, I...>) {
 
 template <int kDistance = kLanes / 2>
 SDDM_INLINE float total(Vec x) {
-  if constexpr (kDistance == 0) return x[0];
-  else return total<kDistance / 2>(x + swap_lanes<kDistance>(x, EachLane{}));
+  if constexpr (kDistance == 0)
+    return x[0];
+  else
+    return total<kDistance / 2>(x + swap_lanes<kDistance>(x, EachLane{}));
 }
 
 // a[kFrom], b[kFrom], a[kFrom + 1], b[kFrom + 1], ...
@@ -80,13 +82,16 @@ SDDM_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, I...>) {
 
 template <class... Rest>
 SDDM_INLINE Vec polynomial(Vec x, float constant, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) return splat(constant);
-  else return polynomial(x, rest...) * x + constant;
+  if constexpr (sizeof...(rest) == 0)
+    return splat(constant);
+  else
+    return polynomial(x, rest...) * x + constant;
 }
 
 // Each function reduces its argument until a short Taylor series reaches float precision.
 struct Math {
-  static constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  static constexpr float kRounder =
+      0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
   static SDDM_INLINE Vec to_float(Words x) { return __builtin_convertvector((Ints)x, Vec); }
 

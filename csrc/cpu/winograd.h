@@ -21,14 +21,17 @@ struct Winograd<4> {
   static SDDM_INLINE Array<Vec, 6> input(const Array<Vec, 6>& d) {
     const Vec near_even = d[4] - 2.0f * d[2], near_odd = d[3] - 2.0f * d[1];
     const Vec far_even = d[4] - 0.5f * d[2], far_odd = d[3] - 0.5f * d[1];
-    return {d[0] + d[4] - 2.5f * d[2],    near_even + kNear * near_odd,
-            near_even - kNear * near_odd, far_even + kFar * far_odd,
-            far_even - kFar * far_odd,    d[1] + d[5] - 2.5f * d[3]};
+    return {d[0] + d[4] - 2.5f * d[2], near_even + kNear * near_odd, near_even - kNear * near_odd,
+            far_even + kFar * far_odd, far_even - kFar * far_odd,    d[1] + d[5] - 2.5f * d[3]};
   }
   static SDDM_INLINE Array<Vec, 6> weight(const Array<Vec, 3>& g) {
     const Vec near = g[0] + 0.5f * g[2], far = g[0] + 2.0f * g[2];
-    return {g[0], (near + kNear * g[1]) * (-2 / 3.f), (near - kNear * g[1]) * (-2 / 3.f),
-            (far + kFar * g[1]) * (1 / 6.f), (far - kFar * g[1]) * (1 / 6.f), g[2]};
+    return {g[0],
+            (near + kNear * g[1]) * (-2 / 3.f),
+            (near - kNear * g[1]) * (-2 / 3.f),
+            (far + kFar * g[1]) * (1 / 6.f),
+            (far - kFar * g[1]) * (1 / 6.f),
+            g[2]};
   }
   static SDDM_INLINE Array<Vec, 4> output(const Array<Vec, 6>& m) {
     const Vec near_even = m[1] + m[2], near_odd = (m[1] - m[2]) * kNear;
@@ -87,7 +90,8 @@ void pack_panel(const PackArgs& a, int64_t panel) {
     for (int64_t lane = 0; lane < kPanel; lane += kLanes) {
       const int64_t first = panel * kPanel + lane;
       float taps[kTaps][kTaps][kLanes] = {};
-      for (int i = 0; k < a.in_channels && i < smaller<int64_t>(kLanes, a.out_channels - first); ++i) {
+      for (int i = 0; k < a.in_channels && i < smaller<int64_t>(kLanes, a.out_channels - first);
+           ++i) {
         const float* filter = a.weight + ((first + i) * a.in_channels + k) * kTaps * kTaps;
         for (int t = 0; t < kTaps * kTaps; ++t) taps[t / kTaps][t % kTaps][i] = filter[t];
       }

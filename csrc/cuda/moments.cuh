@@ -17,7 +17,9 @@ __global__ void moments_kernel(const MomentsArgs a) {
 }
 
 inline void block_moments(const MomentsArgs& a, const Launch& launch) {
-  with_type(launch, [&](auto type) { start_per_block(moments_kernel<Element<decltype(type)>>, a, launch); });
+  with_type(launch, [&](auto type) {
+    start_per_block(moments_kernel<Element<decltype(type)>>, a, launch);
+  });
 }
 
 }  // namespace sddm::SDDM_TARGET

@@ -45,9 +45,11 @@ inline Grid in_pieces(const Grid& g) {
 __global__ void noise_kernel(const NoiseArgs a) {
   for_each_block(a.grid, [&](const Block& block, int64_t offset, int64_t index) {
     const int64_t plane = index / a.grid.columns;
-    const NoiseStream stream{a.keys[plane / a.grid.channels], std::uint32_t(plane % a.grid.channels),
-                             std::uint32_t(a.timestep), std::uint32_t(a.stream)};
-    Walker<float>::each(block, [&](auto span) { span.store(a.out + offset, span_normals(stream, span)); });
+    const NoiseStream stream{a.keys[plane / a.grid.channels],
+                             std::uint32_t(plane % a.grid.channels), std::uint32_t(a.timestep),
+                             std::uint32_t(a.stream)};
+    Walker<float>::each(block,
+                        [&](auto span) { span.store(a.out + offset, span_normals(stream, span)); });
   });
 }
 

@@ -14,7 +14,9 @@ __global__ void restrict_kernel(const RestrictArgs a) {
 }
 
 inline void restrict_blocks(const RestrictArgs& a, const Launch& launch) {
-  with_type(launch, [&](auto type) { start_per_block(restrict_kernel<Element<decltype(type)>>, a, launch); });
+  with_type(launch, [&](auto type) {
+    start_per_block(restrict_kernel<Element<decltype(type)>>, a, launch);
+  });
 }
 
 }  // namespace sddm::SDDM_TARGET

@@ -26,7 +26,8 @@ __global__ void plain_kernel(const __grid_constant__ StepArgs a) {
 }
 
 template <class T, int K>
-__global__ void __launch_bounds__(kStepThreads<K>, 1) step_kernel(const __grid_constant__ StepArgs a) {
+__global__ void __launch_bounds__(kStepThreads<K>, 1)
+    step_kernel(const __grid_constant__ StepArgs a) {
   constexpr int kWarps = kStepThreads<K> / kWarp;
   __shared__ double totals[kWarps][kTotals<K>];
   __shared__ Array<float, K> factors;
@@ -68,7 +69,8 @@ inline void step(const StepArgs& args, const Launch& launch) {
     }
     with_vector_count(args.pull_count, [&](auto count) {
       constexpr int K = decltype(count)::value;
-      start(step_kernel<T, K>, args.grid.images * args.grid.channels, kStepThreads<K>, args, launch);
+      start(step_kernel<T, K>, args.grid.images * args.grid.channels, kStepThreads<K>, args,
+            launch);
     });
   });
 }

@@ -22,11 +22,11 @@ SDDM_INLINE float lane_of(const Pack<N>& x, int i) {
 }
 SDDM_INLINE float lane_of(float x, int) { return x; }
 
-#define SDDM_PACK_OPERATOR(op)                                                    \
-  template <int N, class Other>                                                   \
-  SDDM_INLINE Pack<N> operator op(Pack<N> a, const Other& b) {                    \
-    SDDM_UNROLL for (int i = 0; i < N; ++i) a.at[i] = a.at[i] op lane_of(b, i);   \
-    return a;                                                                     \
+#define SDDM_PACK_OPERATOR(op)                                                  \
+  template <int N, class Other>                                                 \
+  SDDM_INLINE Pack<N> operator op(Pack<N> a, const Other& b) {                  \
+    SDDM_UNROLL for (int i = 0; i < N; ++i) a.at[i] = a.at[i] op lane_of(b, i); \
+    return a;                                                                   \
   }
 SDDM_PACK_OPERATOR(+)
 SDDM_PACK_OPERATOR(-)
@@ -120,7 +120,8 @@ SDDM_INLINE void for_each_block(const Grid& g, Body body) {
   for (int64_t i = blockIdx.x * warps + threadIdx.x / kWarp; i < g.images * g.channels * per_plane;
        i += gridDim.x * warps) {
     const int64_t inside = i % per_plane;
-    body(block_at(g, inside / g.columns, inside % g.columns), i / per_plane * g.height * g.width, i);
+    body(block_at(g, inside / g.columns, inside % g.columns), i / per_plane * g.height * g.width,
+         i);
   }
 }
 

@@ -96,7 +96,8 @@ def manifold_step(
     keys, timestep = None, 0
     if isinstance(noise, Philox):
         check_stream(noise.keys, noise.timestep)
-        keys, timestep, noise = noise.keys.to(x.device, non_blocking=True), noise.timestep, None
+        keys, timestep, noise = noise.keys, noise.timestep, None
+        keys = keys.to(x.device, non_blocking=True) if keys.is_cpu else keys
     coefficients = step_coefficients(
         abar_t, abar_s, eta=eta, step_size=step_size, clip=clip, timestep=timestep
     )

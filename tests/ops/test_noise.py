@@ -18,7 +18,7 @@ def test_philox_gives_random123s_known_answers():
 
 
 def test_every_backend_draws_the_same(backend):
-    keys = ops.philox_keys(3, ["a", "b", "c"])
+    keys = ops.philox_keys(3, "abc") * torch.tensor([1, -1, 1])
     assert (keys < 0).any()
     wanted = ops.philox_normal(keys, (2, 35, 31), 999, 2, "reference")
     assert_close(backend.philox_normal(keys, (2, 35, 31), 999, 2), wanted, 5e-6)

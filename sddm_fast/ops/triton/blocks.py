@@ -36,7 +36,7 @@ class Tiling:
     def warps(self, vectors: int = 1) -> int:
         """As few as hold the tile: within one warp, a sum needs no shared memory."""
         pixels = self.per_program * self.chunk_height * self.chunk_width
-        return pixels // (512 if vectors <= 2 else 128)
+        return pixels // (512 if vectors <= 2 and self.in_fours else 128)
 
 
 def tiling(x: Tensor, rows: int, columns: int, most: int = _CHUNK) -> Tiling:
@@ -60,7 +60,7 @@ def tiling(x: Tensor, rows: int, columns: int, most: int = _CHUNK) -> Tiling:
 
 
 @triton.jit
-def bounds(block: tl.tensor, G: tl.constexpr) -> tuple:
+def bounds(block: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """Top, left, height and width."""
     row, column = block // G.columns, block % G.columns
     if G.even:
@@ -78,7 +78,7 @@ def bounds(block: tl.tensor, G: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def place(program: tl.tensor, G: tl.constexpr) -> tuple:
+def place(program: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """A program's plane, and its blocks as a column."""
     plane = (program // G.tiles).to(tl.int64)
     return plane, program % G.tiles * G.per_program + tl.arange(0, G.per_program)[:, None]
@@ -91,7 +91,7 @@ def count_of(block: tl.tensor, G: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def coordinates(block: tl.tensor, chunk: tl.tensor, G: tl.constexpr) -> tuple:
+def coordinates(block: tl.tensor, chunk: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """A chunk's rows and columns in the plane, and which of them are in the block."""
     top, left, height, width = bounds(block, G)
     index = tl.arange(0, G.chunk_height * G.chunk_width)[None, :]
@@ -101,14 +101,14 @@ def coordinates(block: tl.tensor, chunk: tl.tensor, G: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def pixels(plane: tl.tensor, block: tl.tensor, chunk: tl.tensor, G: tl.constexpr) -> tuple:
+def pixels(plane: tl.tensor, block: tl.tensor, chunk: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """A chunk's offsets in the tensor, and its mask."""
     y, x, mask = coordinates(block, chunk, G)
     return plane * (G.height * G.width) + (y * G.width + x), mask
 
 
 @triton.jit
-def slots(plane: tl.tensor, block: tl.tensor, G: tl.constexpr) -> tuple:
+def slots(plane: tl.tensor, block: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """The blocks' offsets in a (B, C, rows, columns) tensor, and their mask."""
     return plane * (G.rows * G.columns) + block, block < G.rows * G.columns
 

@@ -36,7 +36,7 @@ def _parts(x: Tensor, groups: int) -> tuple[Parts, int]:
 
 
 @triton.jit
-def _place(P: tl.constexpr) -> tuple:
+def _place(P: tl.constexpr) -> tl.tuple:
     """The program's image, its part, and its channels as a row."""
     index = tl.program_id(0) // P.strips
     channel = tl.program_id(0) % P.strips * P.tile_channels + tl.arange(0, P.tile_channels)[None, :]
@@ -44,7 +44,7 @@ def _place(P: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _tile(tile: tl.tensor, P: tl.constexpr) -> tuple:
+def _tile(tile: tl.tensor, P: tl.constexpr) -> tl.tuple:
     image, part, channel = _place(P)
     pixel = (part * P.tiles + tile) * P.tile_pixels + tl.arange(0, P.tile_pixels)[:, None]
     return (image * P.pixels + pixel) * P.channels + channel, (pixel < P.pixels) & (
@@ -98,7 +98,7 @@ def group_moments_kernel(
     sums: tl.tensor,
     mean: tl.tensor,
     inverse_std: tl.tensor,
-    epsilon: float,
+    epsilon: tl.tensor,
     PARTS: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
@@ -124,7 +124,7 @@ def group_moments_kernel(
 
 
 @triton.jit
-def _lanes(tables: tuple, P: tl.constexpr) -> tuple:
+def _lanes(tables: tl.tuple, P: tl.constexpr) -> tl.tuple:
     """Gain, shift, mean and inverse standard deviation, for this program's channels."""
     return (
         _of_channels(tables[0], 1, P),
@@ -135,7 +135,7 @@ def _lanes(tables: tuple, P: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _normalise(x: tl.tensor, lanes: tuple) -> tuple:
+def _normalise(x: tl.tensor, lanes: tl.tuple) -> tl.tuple:
     """Before and after the gain and shift."""
     normal = (x - lanes[2]) * lanes[3]
     return normal, normal * lanes[0] + lanes[1]
@@ -148,7 +148,7 @@ def _through_silu(gradient: tl.tensor, z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate_kernel(x: tl.tensor, tables: tuple, out: tl.tensor, P: tl.constexpr) -> None:
+def activate_kernel(x: tl.tensor, tables: tl.tuple, out: tl.tensor, P: tl.constexpr) -> None:
     lanes = _lanes(tables, P)
     for tile in range(P.tiles):
         at, mask = _tile(tile, P)
@@ -158,7 +158,7 @@ def activate_kernel(x: tl.tensor, tables: tuple, out: tl.tensor, P: tl.constexpr
 
 @triton.jit
 def part_gradients_kernel(
-    x: tl.tensor, gradient: tl.tensor, tables: tuple, sums: tl.tensor, P: tl.constexpr
+    x: tl.tensor, gradient: tl.tensor, tables: tl.tuple, sums: tl.tensor, P: tl.constexpr
 ) -> None:
     lanes = _lanes(tables, P)
     of_gain = tl.zeros((P.tile_pixels, P.tile_channels), tl.float32)
@@ -176,7 +176,7 @@ def part_gradients_kernel(
 def input_gradient_kernel(
     x: tl.tensor,
     gradient: tl.tensor,
-    tables: tuple,
+    tables: tl.tuple,
     slopes: tl.tensor,
     levels: tl.tensor,
     out: tl.tensor,

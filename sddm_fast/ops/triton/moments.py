@@ -25,7 +25,7 @@ def standard_deviation(squares: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def centre_of(x: tl.tensor, plane: tl.tensor, block: tl.tensor, G: tl.constexpr) -> tuple:
+def centre_of(x: tl.tensor, plane: tl.tensor, block: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """The mean as a pixel's value plus an offset: exact in a flat block, precise far from zero."""
     top, left, _, _ = bounds(block, G)
     pivot = read(
@@ -39,13 +39,13 @@ def centre_of(x: tl.tensor, plane: tl.tensor, block: tl.tensor, G: tl.constexpr)
 
 
 @triton.jit
-def centred(values: tl.tensor, centre: tuple) -> tl.tensor:
+def centred(values: tl.tensor, centre: tl.tuple) -> tl.tensor:
     return (values - centre[0]) - centre[1]
 
 
 @triton.jit
 def squares_of(
-    x: tl.tensor, centre: tuple, plane: tl.tensor, block: tl.tensor, G: tl.constexpr
+    x: tl.tensor, centre: tl.tuple, plane: tl.tensor, block: tl.tensor, G: tl.constexpr
 ) -> tl.tensor:
     squares = tl.zeros_like(centre[0])
     for chunk in range(G.chunks):

@@ -11,7 +11,7 @@ _RUN = 1024
 
 
 @triton.jit
-def _box_muller(magnitude: tl.tensor, turns: tl.tensor) -> tuple:
+def _box_muller(magnitude: tl.tensor, turns: tl.tensor) -> tl.tuple:
     radius = tl.sqrt(-2.0 * tl.log(((magnitude >> 9).to(tl.float32) + 0.5) / 8388608.0))
     angle = ((turns >> 9).to(tl.float32) + 0.5) * (6.283185307179586 / 8388608.0)
     return radius * tl.cos(angle), radius * tl.sin(angle)
@@ -50,10 +50,10 @@ def normals(
 def noise_kernel(
     keys: tl.tensor,
     out: tl.tensor,
-    channels: int,
-    size: int,
-    timestep: int,
-    stream: int,
+    channels: tl.tensor,
+    size: tl.tensor,
+    timestep: tl.tensor,
+    stream: tl.tensor,
     RUN: tl.constexpr,
 ) -> None:
     runs = tl.cdiv(size, RUN)

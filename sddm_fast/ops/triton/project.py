@@ -13,15 +13,15 @@ FLATNESS = tl.constexpr(constants.FLATNESS)
 @triton.jit
 def fit_normal(
     x: tl.tensor,
-    centre: tuple,
+    centre: tl.tuple,
     squares: tl.tensor,
     vector: tl.constexpr,
-    inputs: tuple,
+    inputs: tl.tuple,
     plane: tl.tensor,
     block: tl.tensor,
     RADIAL: tl.constexpr,
     G: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """The normal part of vector(inputs, at, mask) is mean + slope * (x - mean(x))."""
     count = count_of(block, G)
     mean, slope = tl.zeros_like(count), tl.zeros_like(count)
@@ -35,14 +35,14 @@ def fit_normal(
             slope += block_sum(
                 (vector(inputs, at, mask) - mean) * centred(read(x, at, mask), centre), mask
             )
-        noise = FLATNESS * tl.maximum(tl.abs(centre[0] + centre[1]), 1.0)
+        noise = tl.maximum(tl.abs(centre[0] + centre[1]), 1.0) * FLATNESS
         flat = squares <= count * noise * noise
         slope = tl.where(flat, 0.0, slope / tl.where(flat, 1.0, squares))
     return mean, slope
 
 
 @triton.jit
-def tangent_of(v: tl.tensor, u: tl.tensor, normal: tuple) -> tl.tensor:
+def tangent_of(v: tl.tensor, u: tl.tensor, normal: tl.tuple) -> tl.tensor:
     return (v - normal[0]) - u * normal[1]
 
 

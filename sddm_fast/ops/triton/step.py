@@ -23,7 +23,7 @@ STEP_STREAM = tl.constexpr(constants.STEP_STREAM)
 
 
 @triton.jit
-def _drift(inputs: tuple, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _drift(inputs: tl.tuple, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
     x, output, row = read(inputs[0], at, mask), read(inputs[1], at, mask), inputs[2]
     clean = x * tl.load(row + CLEAN_X) + output * tl.load(row + CLEAN_OUTPUT)
     low, high = tl.load(row + CLIP_LOW), tl.load(row + CLIP_HIGH)
@@ -34,13 +34,13 @@ def _drift(inputs: tuple, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def _fit(
     x: tl.tensor,
-    vectors: tuple,
+    vectors: tl.tuple,
     row: tl.tensor,
     plane: tl.tensor,
     block: tl.tensor,
     RADIAL: tl.constexpr,
     G: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """`vectors` holds the network's output, then the pulls."""
     centre = centre_of(x, plane, block, G)
     squares = squares_of(x, centre, plane, block, G)
@@ -53,13 +53,13 @@ def _fit(
 @triton.jit
 def _tangents(
     x: tl.tensor,
-    vectors: tuple,
+    vectors: tl.tuple,
     row: tl.tensor,
-    centre: tuple,
-    fits: tuple,
+    centre: tl.tuple,
+    fits: tl.tuple,
     at: tl.tensor,
     mask: tl.tensor,
-) -> tuple:
+) -> tl.tuple:
     u = centred(read(x, at, mask), centre)
     parts = (tangent_of(_drift((x, vectors[0], row), at, mask), u, fits[0]),)
     for k in tl.static_range(1, len(vectors)):
@@ -70,7 +70,7 @@ def _tangents(
 @triton.jit
 def measure_kernel(
     x: tl.tensor,
-    vectors: tuple,
+    vectors: tl.tuple,
     row: tl.tensor,
     totals: tl.tensor,
     RADIAL: tl.constexpr,
@@ -105,14 +105,14 @@ def mix_kernel(
     row: tl.tensor,
     factors: tl.tensor,
     statistics: tl.tensor,
-    tiles: int,
+    tiles: tl.tensor,
     MIN_NORM: tl.constexpr,
     K: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
     plane, k = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
     gram, normal = tl.zeros((SIZE, SIZE), tl.float64), tl.zeros((SIZE,), tl.float64)
-    AT_ONCE: tl.constexpr = 512 // (SIZE * SIZE)
+    AT_ONCE: tl.constexpr = 256 // (SIZE * SIZE)
     for first in range(0, tiles, AT_ONCE):
         tile = first + tl.arange(0, AT_ONCE)[:, None]
         line = totals + (plane * tiles + tile) * (SIZE * SIZE + SIZE) + k[None, :]
@@ -122,7 +122,7 @@ def mix_kernel(
 
     tangent = tl.sum(tl.where(k[:, None] == k[None, :], gram, 0.0), 1)
     drift = tl.sum(tl.where(k == 0, tangent, 0.0))
-    negligible = tangent <= NEGLIGIBLE * (tangent + normal)
+    negligible = tangent <= (tangent + normal) * NEGLIGIBLE
     active = (k == 0) | ((k < K) & ~negligible)
     ratio = tl.load(row + FIRST_RATIO - 1 + k, (k > 0) & (k < K), 0.0)
     scale = tl.where(negligible, 0.0, ratio * tl.sqrt(drift / tl.where(negligible, 1.0, tangent)))
@@ -147,7 +147,7 @@ def _unguided(
     row: tl.tensor,
     noise: tl.tensor,
     variance: tl.tensor,
-    channels: int,
+    channels: tl.tensor,
     plane: tl.tensor,
     at: tl.tensor,
     mask: tl.tensor,
@@ -171,14 +171,14 @@ def _unguided(
 @triton.jit
 def _update(
     x: tl.tensor,
-    vectors: tuple,
+    vectors: tl.tuple,
     row: tl.tensor,
     noise: tl.tensor,
     variance: tl.tensor,
-    channels: int,
+    channels: tl.tensor,
     factors: tl.tensor,
-    centre: tuple,
-    fits: tuple,
+    centre: tl.tuple,
+    fits: tl.tuple,
     plane: tl.tensor,
     at: tl.tensor,
     mask: tl.tensor,
@@ -207,11 +207,11 @@ def _update(
 @triton.jit
 def advance_kernel(
     x: tl.tensor,
-    vectors: tuple,
+    vectors: tl.tuple,
     row: tl.tensor,
     noise: tl.tensor,
     variance: tl.tensor,
-    channels: int,
+    channels: tl.tensor,
     factors: tl.tensor,
     source_mean: tl.tensor,
     source_std: tl.tensor,
@@ -303,7 +303,7 @@ def plain_kernel(
     row: tl.tensor,
     noise: tl.tensor,
     variance: tl.tensor,
-    channels: int,
+    channels: tl.tensor,
     out: tl.tensor,
     G: tl.constexpr,
 ) -> None:

@@ -63,7 +63,8 @@ inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration"; }
 
 template <class Args>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Args), const Args& args) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Args),
+                               const Args& args) {
   gridDim = config->gridDim;
   blockDim = config->blockDim;
   if (!gridDim.x || blockDim.x > 1024 || blockDim.x % 32) return cudaErrorInvalidConfiguration;

@@ -1,0 +1,77 @@
+import copy
+
+import pytest
+import torch
+from support import random_unet, relative_error
+
+from sddm_fast.models.model import Model
+
+NETWORKS = [
+    {
+        "widths": (12, 24, 48),
+        "groups": 4,
+        "attention": (1,),
+        "head_channels": 12,
+    },  # groups of 3, 6, 12
+    {"widths": (32, 64), "groups": 8, "scale_shift": True, "residual_resampling": True},
+    {"widths": (16, 16), "groups": 0, "scale_shift": True, "pad_after": True},
+]
+
+
+def both(**changes):
+    unet = random_unet(**changes).eval()
+    return Model(unet), Model(copy.deepcopy(unet), backend="reference")
+
+
+@pytest.mark.parametrize("changes", NETWORKS)
+@pytest.mark.parametrize("sides", [(28, 28), (13, 35), (1, 3)])
+@torch.no_grad()
+def test_the_fast_path_matches_at_any_size(changes, sides):
+    (fast, plain), x, t = both(**changes), torch.randn(3, 3, *sides), torch.tensor([0, 500, 999])
+    assert fast(x, t).shape == x.shape
+    assert relative_error(fast(x, t), plain(x, t)) < 1e-4
+
+
+@pytest.mark.parametrize("changes", NETWORKS)
+def test_training_gradients_match(changes):
+    x, t, gradients = torch.randn(2, 3, 12, 8), torch.tensor([3, 700]), []
+    for model in both(**changes):
+        model(x, t).square().mean().backward()
+        gradients.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+    assert relative_error(*gradients) < 1e-4
+
+
+@torch.no_grad()
+def test_transformed_weights_never_go_stale():
+    (fast, plain), x, t = both(), torch.randn(2, 3, 16, 16), torch.tensor([3, 700])
+
+    def fused_optimiser(model):
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        torch.optim.AdamW(model.parameters(), 0.01, fused=True).step()
+
+    def swap_two_filters(model):
+        weight = model.network.stem.conv.weight.data
+        weight[:2] = weight[:2].flip(0)
+
+    for update in (
+        lambda model: model.network.stem.conv.weight.mul_(2),
+        lambda model: model.network.head.conv.weight.data.neg_(),
+        lambda model: model.load_state_dict({k: 0.9 * v for k, v in model.state_dict().items()}),
+        swap_two_filters,
+        fused_optimiser,
+    ):
+        with fast.frozen():
+            before = fast(x, t)
+        update(fast)
+        update(plain)
+        assert relative_error(before, plain(x, t)) > 1e-3
+        with fast.frozen():
+            assert relative_error(fast(x, t), plain(x, t)) < 1e-4
+
+
+@torch.no_grad()
+def test_the_network_compiles_into_one_graph():
+    (fast, plain), x, t = both(), torch.randn(1, 3, 8, 8), torch.tensor([3])
+    compiled = torch.compile(fast.network, fullgraph=True, backend="aot_eager")
+    assert relative_error(compiled(x, t), plain(x, t)) < 1e-4

@@ -1,0 +1,92 @@
+import random
+
+import numpy as np
+import pytest
+
+from sddm_fast import InputError
+from sddm_fast.models.config import Diffusion
+from sddm_fast.sampling.plan import make_plan, subsequence
+from sddm_fast.sampling.settings import make_settings
+
+
+def plan(sides=(32, 32), model=None, **settings):
+    return make_plan(make_settings(**settings), model or Diffusion(), *sides)
+
+
+def last_guided(p):
+    return [visit.next.t for visit in p.visits if visit.guided][-1]
+
+
+@pytest.mark.parametrize(
+    "side, t0, grid", [(32, 125, 8), (64, 230, 16), (128, 366, 16), (256, 500, 16), (512, 617, 16)]
+)
+def test_defaults_follow_the_shorter_side(side, t0, grid):
+    p = plan((side, 2 * side))
+    assert abs(last_guided(p) - t0) <= 3
+    assert p.grid == (grid, 2 * grid)
+
+
+def test_the_default_at_32_px_is_cheap():
+    assert len(plan().visits) <= 20
+
+
+def test_the_paper_preset():
+    p = plan((256, 256), preset="paper")
+    assert (len(p.visits), p.grid, p.settings.variance, last_guided(p)) == (
+        104,
+        (16, 16),
+        "large",
+        505,
+    )
+    assert sorted({v.here.t for v in p.visits}) == np.linspace(0, 999, 100).round().tolist()
+    refinements = [i for i, v in enumerate(p.visits) if v.here == v.next]
+    assert len(refinements) == 4
+    assert p.visits[refinements[-1] + 1].next.t == 505
+
+
+def test_policies_and_a_lower_t0():
+    never, always = plan(policy=1, steps=12), plan(policy=2, steps=12)
+    assert len(never.visits) == 12
+    assert len(always.visits) == 12 + sum(visit.guided for visit in never.visits)
+    assert plan(t0=0.05).visits[0].here == plan().visits[0].here
+    assert plan(t0=0.6).visits[0].here.t > 600
+
+
+def test_any_subsequence_holds_its_landmarks():
+    pick = random.Random(0)
+    for _ in range(2000):
+        start = pick.randint(2, pick.choice([20, 999]))
+        t0, steps = pick.randint(0, start), pick.randint(3, min(start + 1, 60))
+        found = subsequence(start, t0, steps, pick.choice([0.5, 1, 2, 3]))
+        assert found == sorted(set(found), reverse=True)
+        assert (len(found), found[0], found[-1]) == (steps, start, 0)
+        assert t0 in found
+
+
+@pytest.mark.parametrize("steps", [3, 7, 13])
+def test_each_step_goes_to_the_next_entry(steps):
+    visits = plan(steps=steps, policy=1).visits
+    assert [v.next for v in visits[:-1]] == [v.here for v in visits[1:]]
+    assert visits[0].guided
+    assert visits[-1].next.abar == 1
+
+
+@pytest.mark.parametrize(
+    "settings, words",
+    [
+        ({"steps": 2}, "steps"),
+        ({"steps": 900}, "do not fit"),
+        ({"eta": 1.5}, "eta"),
+        ({"lambda1": 0}, "lambda1"),
+        ({"grid": 32}, "grid"),
+        ({"t0": 0.5, "start": 0.3}, "start"),
+        ({"t0": 1.0}, "no step would be guided"),
+        ({"timesteps": [5, 9]}, "fall"),
+        ({"variance": "learned"}, "no learned variance"),
+        ({"method": "sdedit", "grid": 4}, "belong to sddm"),
+        ({"stpes": 5}, "no setting called stpes"),
+    ],
+)
+def test_bad_settings_are_named(settings, words):
+    with pytest.raises(InputError, match=words):
+        plan(**settings)

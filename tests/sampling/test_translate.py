@@ -1,0 +1,256 @@
+import math
+
+import pytest
+import torch
+from support import assert_close, random_unet
+
+from sddm_fast import InputError, load_model, ops, translate
+from sddm_fast.models.config import Diffusion, Schedule
+from sddm_fast.models.model import Model
+from sddm_fast.ops import backends
+from sddm_fast.sampling.denoiser import Denoiser
+from sddm_fast.sampling.energies import filter_bank
+from sddm_fast.sampling.lowpass import LowPass, cosine
+from sddm_fast.sampling.methods import method_for
+from sddm_fast.sampling.network import Runner
+from sddm_fast.sampling.settings import Settings
+from sddm_fast.sampling.trace import Trace
+from sddm_fast.sampling.translate import plan_for, run_loop
+
+ABAR = torch.from_numpy(Schedule().abar())
+SPREAD = 0.3
+
+
+def gaussian_eps(x, t):
+    """The exact ε for pixels that are independent N(0, SPREAD²)."""
+    abar = ABAR[t.cpu()].to(x).view(-1, 1, 1, 1)
+    return (1 - abar).sqrt() * x / (abar * SPREAD**2 + 1 - abar)
+
+
+def sources(count=2, channels=3, sides=(16, 16)):
+    return torch.nn.functional.interpolate(
+        torch.rand(count, channels, 4, 4) * 1.6 - 0.8, sides, mode="bilinear"
+    )
+
+
+def test_sddm_is_the_method_as_written():
+    """The whole translation again, from the equations, in float64."""
+    y, keys, grid = sources().double(), ops.philox_keys(0, range(2)), 2
+    mean, std = ops.block_moments(y, grid)
+    filters = filter_bank(3).double()
+    feature_moments = ops.feature_moments(y, filters, None, grid)
+
+    def onto(x, abar):
+        return ops.restrict(x, abar.sqrt() * mean, (abar * std**2 + 1 - abar).sqrt())
+
+    x = onto(ops.philox_normal(keys, (3, 16, 16), 0, 0).double(), ABAR[400])
+    for t, s, kind in [
+        (400, 300, "guided"),
+        (300, 200, "refine"),
+        (300, 200, "guided"),
+        (200, -1, "plain"),
+    ]:
+        a, b = ABAR[t], ABAR[s] if s >= 0 else torch.tensor(1.0)
+        clean = ((x - (1 - a).sqrt() * gaussian_eps(x, torch.tensor([t]))) / a.sqrt()).clamp(-1, 1)
+        variance = (1 - b) / (1 - a) * (1 - a / b)
+        m = b.sqrt() * clean + (1 - b - variance).sqrt() * (x - a.sqrt() * clean) / (1 - a).sqrt()
+        noise = variance.sqrt() * ops.philox_normal(keys, (3, 16, 16), t)
+        v0 = ops.project(x, m - x * (b / a).sqrt(), grid)[0]
+        v1 = ops.project(x, ops.feature_pull(x, filters, None, *feature_moments), grid)[0]
+        beta = 1 - (a / b) ** (10 / (t - s))
+        v1 *= (
+            25
+            * beta
+            / (1 - beta).sqrt()
+            * v0.norm(dim=(2, 3), keepdim=True)
+            / v1.norm(dim=(2, 3), keepdim=True)
+        )
+        w = (((v1 - v0) * v1).sum((2, 3), True) / (v1 - v0).square().sum((2, 3), True)).clamp(0, 1)
+        v = w * v0 + (1 - w) * v1
+        x = {"guided": onto(m - v0 + v + noise, b), "refine": onto(x + v, a), "plain": m}[kind]
+    settings = {"timesteps": [400, 300, 200], "t0": 0.2, "grid": grid, "refinements": 1, "order": 1}
+    assert_close(translate(gaussian_eps, y, **settings), x, 1e-4)
+
+
+def test_backend_and_batch_do_not_change_a_result(photo_model):
+    y, keys = sources(3), ["a", "b/c", "d"]
+    wanted = translate(load_model(photo_model, backend="reference"), y, keys=keys)
+    model = load_model(photo_model)
+    assert (translate(model, y, keys=keys) - wanted).abs().mean() < 1e-5
+    assert (translate(model, y[1:2], keys=keys[1:2]) - wanted[1:2]).abs().mean() < 1e-5
+    for other in ({"seed": 1}, {"draw": 1}):
+        assert (translate(model, y, keys=keys, **other) - wanted).abs().mean() > 1e-2
+
+
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+def test_gpu_backends_give_the_same_translation(backend, photo_model):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if obstacle := backends.obstacle(backend, device):
+        pytest.skip(obstacle)
+    y, settings = sources(1, sides=(8, 8)), {"steps": 3, "refinements": 1, "precision": "float32"}
+    wanted = translate(load_model(photo_model, backend="reference"), y, **settings)
+    model = load_model(photo_model, device, backend if device == "cuda" else "auto")
+    for _ in range(2 if device == "cuda" else 1):  # the second replays the first's graph
+        assert (translate(model, y, backend=backend, **settings) - wanted).abs().mean() < 1e-3
+
+
+@pytest.mark.parametrize("settings", [{}, {"method": "ilvr"}, {"manifold": "lowpass", "order": 2}])
+@torch.no_grad()
+def test_the_loop_never_reads_from_the_device(settings):
+    """Tensors on the meta device have no values, so any such read would raise."""
+    model, y = Model(random_unet().to("meta")), torch.empty(2, 3, 16, 16, device="meta")
+    plan = plan_for(model, Settings(steps=3, **settings), (16, 16))
+    method = method_for(plan)(
+        plan, model.config, y, ops.philox_keys(0, "ab").to("meta"), "reference"
+    )
+    denoiser = Denoiser(Runner(model, "float32", 512), model.config, plan.settings, y)
+    assert run_loop(method, denoiser, None).shape == y.shape
+
+
+@pytest.mark.parametrize("channels", [1, 3, 5])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"manifold": "means"},
+        {"manifold": "lowpass"},
+        {"method": "sdedit"},
+        {"method": "ilvr"},
+        {"method": "egsde", "energies": ["faithfulness"]},
+    ],
+)
+def test_every_method_follows_its_source(settings, channels):
+    y = sources(2, channels, (19, 30))
+    with torch.inference_mode():
+        guided, free = (
+            translate(gaussian_eps, y.clone(), **settings),
+            translate(gaussian_eps, y, "plain"),
+        )
+    assert (guided - y).square().mean() < 0.6 * (free - y).square().mean()
+
+
+def test_egsde_adds_its_weighted_pulls_to_sdedit():
+    y, t = sources(), 200
+    extractor = Model(random_unet(3, 0, decoder=False)).requires_grad_(False)
+    model = Model(gaussian_eps, Diffusion(clip=None))
+    both, alone, plain = (
+        translate(model, y, method, timesteps=[t], **more)
+        for method, more in [
+            ("egsde", {"extractor": extractor}),
+            ("egsde", {"energies": ["faithfulness"]}),
+            ("sdedit", {}),
+        ]
+    )
+    assert_close(alone, plain, 1e-6)  # at the start, x is the noised source itself
+    assert_close(both, plain, 1e-3)
+    settings = {"timesteps": [t, 150, 100], "order": 1}
+    alone, plain = (
+        translate(model, y, "egsde", energies=["faithfulness"], **settings),
+        translate(model, y, "sdedit", **settings),
+    )
+    assert LowPass(y, 8)(alone - y).norm() < 0.9 * LowPass(y, 8)(plain - y).norm()
+    assert (
+        translate(model, y, "egsde", extractor=extractor, **settings) - alone
+    ).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("order, worst", [(1, 0.12), (2, 0.03)])
+def test_plain_sampling_has_the_datas_spread(order, worst):
+    x = translate(
+        gaussian_eps, torch.zeros(4, 3, 64, 64), "plain", eta=0, steps=20, order=order, spacing=2
+    )
+    assert abs(x.std() / SPREAD - 1) < worst
+
+
+def test_own_energies_lower_themselves_and_combine_with_ours():
+    def stripes(x, source, level):
+        assert source.shape == x.shape and 0 < level.abar < 1
+        return (x[..., 1:] - x[..., :-1]).square().sum((1, 2, 3))
+
+    y, trace = sources(), Trace()
+    extractor = Model(random_unet(3, 0, decoder=False))
+    free, pulled = (
+        translate(gaussian_eps, y, energies=energies, lambda1=10.0) for energies in ([], [stripes])
+    )
+    assert pulled.diff(dim=-1).square().mean() < 0.95 * free.diff(dim=-1).square().mean()
+    translate(
+        gaussian_eps,
+        y,
+        energies=["feature", "realism", "faithfulness", stripes],
+        extractor=extractor,
+        trace=trace,
+    )
+    assert {len(step["weights"]) for step in trace.steps()} == {5}
+
+
+def test_min_norm_never_opposes_the_score_and_the_sum_does():
+    traces = {"min-norm": Trace(), "sum": Trace()}
+    rough = [lambda x, *_: -x.diff(dim=-1).square().sum()]
+    smoothing = lambda x, t: x - torch.nn.functional.avg_pool2d(x, 3, 1, 1)  # noqa: E731
+    for combination, trace in traces.items():
+        translate(
+            smoothing,
+            sources(),
+            energies=rough,
+            lambda1=200.0,
+            combination=combination,
+            trace=trace,
+        )
+    assert traces["min-norm"].pni == 0 < traces["sum"].pni
+
+
+def test_the_cosine_low_pass_is_an_orthogonal_projector():
+    x, v = torch.randn(2, 1, 1, 19, 30)
+    lowpass = LowPass(x, 8, cosine)
+    assert_close(lowpass(lowpass(x)), lowpass(x), 1e-5)
+    assert abs((lowpass(x) * (v - lowpass(v))).sum()) < 1e-3
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v"])
+@pytest.mark.parametrize("manifold", ["none", "means", "moments"])
+def test_a_residual_model_adds_its_residual_to_the_upsampled_source(prediction, manifold):
+    def network(x, t):  # certain that the residual is 0.1
+        abar = ABAR[t].float().view(-1, 1, 1, 1)
+        eps = (x[:, :3] - abar.sqrt() * 0.1) / (1 - abar).sqrt()
+        return eps if prediction == "epsilon" else abar.sqrt() * eps - (1 - abar).sqrt() * 0.1
+
+    config = Diffusion(
+        prediction=prediction, condition_channels=3, residual=True, scale=2, clip=None
+    )
+    y = sources()
+    wanted = torch.nn.functional.interpolate(y, scale_factor=2, mode="bicubic") + 0.1
+    assert_close(
+        translate(Model(network, config), y, manifold=manifold, steps=7, eta=0.5), wanted, 1e-4
+    )
+
+
+def test_tiles_leave_no_seam():
+    model, sizes = load_model("sdss-to-cfhtls"), []
+    y = model.encode(0.03 * torch.randn(1, 5, 70, 50) + 0.2 * sources(1, 5, (70, 50)).abs())
+    whole = translate(model, y, steps=4)
+    model.network.register_forward_pre_hook(lambda _, args: sizes.append(max(args[0].shape[2:])))
+    tiled = translate(model, y, steps=4, tile=80)
+    assert max(sizes) == 80
+    assert (tiled - whole).abs().max() < 0.02  # the sky noise is about 0.25
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_non_finite_network_is_an_error(value):
+    with pytest.raises(InputError, match="non-finite"):
+        translate(lambda x, t: torch.full_like(x, value), sources())
+
+
+def test_the_learned_variance_lies_between_the_other_two():
+    def with_variance(value):
+        return Model(
+            lambda x, t: torch.cat([gaussian_eps(x, t), 0 * x + value], 1),
+            Diffusion(learned_variance=True),
+        )
+
+    y = sources()
+    for value, fixed in [(-1, "small"), (1, "large")]:
+        assert_close(
+            translate(with_variance(value), y, variance="learned"),
+            translate(gaussian_eps, y, variance=fixed),
+            1e-4,
+        )
