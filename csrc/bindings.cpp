@@ -98,7 +98,7 @@ PYBIND11_MODULE(_native, module) {
   bind<Int, Int, Int, Int, double, A, A, A, A, A, A, A, A, A>(target, "norm_backward",
                                                               &Kernels::norm_backward);
   bind<Int, Int, Int, A, A>(target, "pack_weights", &Kernels::pack_weights);
-  bind<Int, Int, Int, Int, A, A, Int, Int, Int, double, A, A, Int, Int, Int, A, A, A, A>(
+  bind<Int, Int, Int, Int, A, A, Int, Int, Int, double, A, A, Int, Int, Int, A, A, A, Int, A>(
       target, "conv", &Kernels::conv);
   target.def("packed_size", [](const Kernels& self, Int tile, Int in_channels, Int out_channels) {
     return self.packed_size(tile, in_channels, out_channels);

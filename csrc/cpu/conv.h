@@ -188,10 +188,13 @@ class Convolution {
 
   void write_outputs(int64_t first, int64_t count, int64_t panel, const float* product) const {
     const int64_t stride = product_stride, pitch = a.out_channels;
+    const int zoom = int(a.double_residual);
     Tile tile = tile_at(first);
     for (int64_t t = 0; t < count; ++t, next(tile)) {
       const int64_t rows = height - tile.top, across = width - tile.left;
       const int64_t corner = ((tile.image * height + tile.top) * width + tile.left) * pitch;
+      const int64_t coarse = width >> zoom;
+      const int64_t origin = ((tile.image * height + tile.top) >> zoom) * coarse + (tile.left >> zoom);
       for (int64_t c = panel * kPanel; c < smaller((panel + 1) * kPanel, pitch); c += kLanes) {
         const float* m = product + t * kPanel + c % kPanel;
         Array<Vec, N> half[M];
@@ -207,7 +210,8 @@ class Convolution {
           SDDM_UNROLL for (int j = 0; j < M; ++j) {
             if (i >= rows || j >= across) continue;
             const int64_t at = corner + (i * width + j) * pitch + c;
-            const Vec base = a.residual ? bias + load(a.residual + at, pitch - c) : bias;
+            const int64_t from = (origin + (i >> zoom) * coarse + (j >> zoom)) * pitch + c;
+            const Vec base = a.residual ? bias + load(a.residual + from, pitch - c) : bias;
             store(a.out + at, line[j] + base, pitch - c);
           }
         }

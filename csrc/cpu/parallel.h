@@ -19,7 +19,7 @@ template <class Body>
 void parallel_for(int64_t tasks, int64_t workers, Body body) {
 #ifdef _OPENMP
   if (workers > 1 && tasks > 1) {
-#pragma omp parallel for schedule(dynamic, ceil_div(tasks, 16 * workers)) num_threads(workers)
+#pragma omp parallel for schedule(dynamic, ceil_div(tasks, 64 * workers)) num_threads(workers)
     for (int64_t task = 0; task < tasks; ++task) body(task, int64_t(omp_get_thread_num()));
     return;
   }

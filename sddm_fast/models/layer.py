@@ -49,6 +49,7 @@ class Layer(nn.Module):
         bias: Tensor | None = None,
         residual: Tensor | None = None,
         spare_residual: bool = False,
+        double_residual: bool = False,
     ) -> Tensor:
         """Sources are joined along the channels. A spare residual may be overwritten."""
         x = sources[0]
@@ -63,12 +64,15 @@ class Layer(nn.Module):
                 self.resample,
                 residual,
                 spare_residual,
+                double_residual,
             )
         x = self._activate(join(sources), scale_shift, backend)
         x = F.dropout(x, self.dropout, self.training) if self.dropout else x
         x = self.conv(resampled(x, self.resample))
         x = x if bias is None else x + bias[:, :, None, None]
-        return x if residual is None else x + residual
+        if residual is None:
+            return x
+        return x + resampled(residual, DOUBLE if double_residual else KEEP_SIZE)
 
     def _can_fuse(self, x: Tensor) -> bool:
         return (

@@ -13,6 +13,7 @@ from sddm_fast.models.config import Diffusion
 from sddm_fast.models.layer import Layer
 from sddm_fast.models.unet import UNet
 from sddm_fast.ops import backends
+from sddm_fast.ops.recycling import recycling
 
 Network = Callable[[Tensor, Tensor], Tensor]
 
@@ -73,12 +74,13 @@ class Model(nn.Module):
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        """A promise that the weights will not change, which spares checking them at each call."""
+        """For a run of calls with fixed weights: they are checked once, and memory is reused."""
         caches = [m.packed for m in self.modules() if isinstance(m, Layer) and not m.packed.frozen]
         for cache in caches:
             cache.frozen = True
         try:
-            yield
+            with recycling():
+                yield
         finally:
             for cache in caches:
                 cache.frozen = cache.verified = False

@@ -54,15 +54,15 @@ class Block(nn.Module):
     def forward(self, time: Tensor, *sources: Tensor) -> Tensor:
         embedding = self.time(time)
         h = self.first(*sources, bias=None if self.scale_shift else embedding)
-        if self.shortcut is None:
-            residual = resampled(join(sources), self.first.resample)
-        else:
-            residual = self.shortcut(*sources)
+        residual = join(sources) if self.shortcut is None else self.shortcut(*sources)
+        if self.first.resample == HALVE:
+            residual = resampled(residual, HALVE)
         return self.second(
             h,
             scale_shift=embedding if self.scale_shift else None,
             residual=residual,
             spare_residual=residual is not sources[0],
+            double_residual=self.first.resample == DOUBLE,
         )
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sddm_fast.errors import InputError
-from sddm_fast.ops import native
+from sddm_fast.ops import native, recycling
 from sddm_fast.ops.native import plain
 
 KEEP_SIZE, DOUBLE, HALVE = range(3)
@@ -69,10 +69,12 @@ def fused_conv(
     resample: int = KEEP_SIZE,
     residual: Tensor | None = None,
     consume_residual: bool = False,
+    double_residual: bool = False,
 ) -> Tensor:
     """conv(resample(activation(cat(sources)))) + bias + residual, for a 3x3 or 1x1 kernel.
 
-    The bias is (C,) or (B, C). With `consume_residual` the result may overwrite the residual.
+    The bias is (C,) or (B, C). With `consume_residual` the result may overwrite the residual;
+    with `double_residual` the residual is half the result's size.
     """
     if len(sources) > 1 and sources[0].shape[1] % _LANES:
         sources = [torch.cat(list(sources), dim=1)]
@@ -83,17 +85,21 @@ def fused_conv(
     size = [(n, 2 * n, n // 2)[resample] for n in (height, width)]
     shape = (images, *size, out_channels)
     residual = None if residual is None else _channels_last(residual)
+    zoom = 1 + double_residual
+    residual_shape = residual is not None and tuple(
+        n * factor for n, factor in zip(residual.shape, (1, zoom, zoom, 1), strict=True)
+    )
     if (
         sum(source.shape[1] for source in sources) != channels
         or (second is not None and second.shape[:3] != first.shape[:3])
-        or (residual is not None and residual.shape != shape)
+        or (residual is not None and residual_shape != shape)
         or (activation.groups and channels % activation.groups)
     ):
         raise InputError(f"{[tuple(x.shape) for x in sources]} does not fit this network's layer")
 
     large_tiles = images * -(-size[0] // 4) * -(-size[1] // 4)
     tile = 1 if kernel == 1 else 4 if large_tiles >= _FEWEST_LARGE_TILES else 2
-    out = residual if consume_residual and residual is not None else first.new_empty(shape)
+    out = residual if consume_residual and residual is not None and zoom == 1 else recycling.empty(shape)
     gain, shift = (
         None if row is None else plain(row.expand(images, channels))
         for row in (activation.gain, activation.shift)
@@ -104,6 +110,6 @@ def fused_conv(
         *(tile, images, height, width, first, second, first_channels, channels - first_channels),
         *(activation.groups, activation.epsilon, gain, shift, activation.silu, resample),
         *(out_channels, cache.of(weight, tile), plain(bias.expand(images, out_channels))),
-        *(residual, out),
+        *(residual, double_residual, out),
     )
     return out.permute(0, 3, 1, 2)
