@@ -124,7 +124,7 @@ struct ConvArgs {
   int64_t silu, resample, out_channels;
   const float *packed, *bias;  // the bias is per image and channel
   const float* residual;       // or null; it may be `out` itself
-  int64_t double_residual;  // the residual is half the size, and each pixel serves four
+  int64_t double_residual;     // the residual is half the size, and each pixel serves four
   float* out;
 };
 

@@ -1,12 +1,14 @@
 // Moments, projection and restriction of one block.
 //
-// A `Walker` spreads a block over its hardware (SIMD lanes, or a warp) and offers
-//   each(block, f)     calls f(span) until the block is covered;
-//   sum<N>(block, f)   the same, and adds up the N vectors that f returns.
-// A span loads and stores its own few pixels of any plane.
+// A `Walker` spreads a block over its hardware (SIMD lanes, or a warp), and may take equal blocks
+// beside it along. Its Vec holds some pixels, and its Real one value per block. It offers
+//   each(block, f)       calls f(span) until the block is covered;
+//   sum<N>(block, f)     the same, and adds up the N Vecs that f returns;
+//   read(p, stride)      a Real from memory, the blocks' values `stride` apart.
+// A span loads and stores its own Vec of any plane.
 #pragma once
 
-#include "core/common.h"
+#include "core/pack.h"
 
 namespace sddm::SDDM_TARGET {
 
@@ -32,36 +34,47 @@ SDDM_INLINE Block block_at(const Grid& g, int64_t row, int64_t column) {
 }
 
 // A mean kept as a pixel's value plus an offset: exact in a flat block, and precise far from zero.
+template <class Real>
 struct Centre {
-  float pivot, offset;
-  SDDM_INLINE float mean() const { return pivot + offset; }
+  Real pivot, offset;
+  SDDM_INLINE Real mean() const { return pivot + offset; }
   template <class Vec>
-  SDDM_INLINE Vec remove(Vec x) const {
+  SDDM_INLINE Vec remove(const Vec& x) const {
     return (x - pivot) - offset;
   }
 };
 
-SDDM_INLINE float standard_deviation(float squares, int64_t count) {
-  return sqrtf(squares / float(count - 1) + kVarianceFloor);
+template <class Real>
+SDDM_INLINE Real root(const Real& x) {
+  return mapped([](float value) SDDM_LAMBDA { return sqrtf(value); }, x);
+}
+
+template <class Real>
+SDDM_INLINE Real standard_deviation(const Real& squares, int64_t count) {
+  return root(squares / float(count - 1) + kVarianceFloor);
 }
 
 // 1 / <u, u>, or 0 in a flat block, which has no radial direction to remove.
-SDDM_INLINE float inverse_radius(float squares, float mean, int64_t count) {
-  const float noise = kFlatness * larger(fabsf(mean), 1.0f);
-  return squares <= float(count) * noise * noise ? 0.0f : 1.0f / squares;
+template <class Real>
+SDDM_INLINE Real inverse_radius(const Real& squares, const Real& mean, float count) {
+  const auto invert = [count](float squares, float mean) SDDM_LAMBDA {
+    const float noise = kFlatness * larger(fabsf(mean), 1.0f);
+    return squares <= count * noise * noise ? 0.0f : 1.0f / squares;
+  };
+  return mapped(invert, squares, mean);
 }
 
 template <class Walker, class T>
-SDDM_INLINE Centre centre_of(const Block& block, const T* x) {
-  const float pivot = float(x[block.first()]);
+SDDM_INLINE Centre<typename Walker::Real> centre_of(const Block& block, const T* x) {
+  const auto pivot = Walker::read(x + block.first(), block.width);
   const auto sums = Walker::template sum<1>(block, [&](auto span) SDDM_LAMBDA {
     return Array<typename Walker::Vec, 1>{span.load(x) - pivot};
   });
   return {pivot, sums[0] / float(block.count())};
 }
 
-template <class Walker, class T>
-SDDM_INLINE float std_of(const Block& block, const T* x, Centre centre) {
+template <class Walker, class T, class Real>
+SDDM_INLINE Real std_of(const Block& block, const T* x, const Centre<Real>& centre) {
   const auto sums = Walker::template sum<1>(block, [&](auto span) SDDM_LAMBDA {
     const auto u = centre.remove(span.load(x));
     return Array<typename Walker::Vec, 1>{u * u};
@@ -70,36 +83,37 @@ SDDM_INLINE float std_of(const Block& block, const T* x, Centre centre) {
 }
 
 // `out` may be `x`.
-template <class Walker, class T>
-SDDM_INLINE void restrict_block(const Block& block, const T* x, Centre centre, bool with_std,
-                                float mean, float std, T* out) {
-  const float gain = with_std ? std / std_of<Walker>(block, x, centre) : 1.0f;
+template <class Walker, class T, class Real>
+SDDM_INLINE void restrict_block(const Block& block, const T* x, const Centre<Real> centre,
+                                bool with_std, const Real mean, const Real std, T* out) {
+  const Real gain = with_std ? std / std_of<Walker>(block, x, centre) : Real{} + 1.0f;
   Walker::each(block, [&](auto span) SDDM_LAMBDA {
     span.store(out, centre.remove(span.load(x)) * gain + mean);
   });
 }
 
 // The normal parts of K vectors at x: vector k's is mean[k] + slope[k] * (x - mean(x)).
-template <int K>
+template <class Real, int K>
 struct Normals {
-  Centre centre;
-  float squares;  // <u, u>
-  float mean[K], slope[K];
+  Centre<Real> centre;
+  Real squares;  // <u, u>
+  Real mean[K], slope[K];
 
   template <class Vec>
-  SDDM_INLINE Vec tangent(int k, Vec v, Vec u) const {
+  SDDM_INLINE Vec tangent(int k, const Vec& v, const Vec& u) const {
     return (v - mean[k]) - u * slope[k];
   }
-  SDDM_INLINE float normal_squares(int k, int64_t count) const {
-    return float(count) * mean[k] * mean[k] + squares * slope[k] * slope[k];
+  SDDM_INLINE Real normal_squares(int k, int64_t count) const {
+    return mean[k] * mean[k] * float(count) + squares * slope[k] * slope[k];
   }
 };
 
 // `vectors(span, x)` gives the K vectors' values at a span.
 template <class Walker, int K, class T, class Vectors>
-SDDM_INLINE Normals<K> fit_normals(const Block& block, const T* x, bool radial, Vectors vectors) {
+SDDM_INLINE auto fit_normals(const Block& block, const T* x, bool radial, Vectors vectors) {
   using Terms = Array<typename Walker::Vec, K + 1>;
-  const float pivot = float(x[block.first()]), count = float(block.count());
+  const auto pivot = Walker::read(x + block.first(), block.width);
+  const float count = float(block.count());
   const auto sums = Walker::template sum<K + 1>(block, [&](auto span) SDDM_LAMBDA {
     const auto here = span.load(x);
     const auto v = vectors(span, here);
@@ -108,7 +122,7 @@ SDDM_INLINE Normals<K> fit_normals(const Block& block, const T* x, bool radial, 
     terms[K] = here - pivot;
     return terms;
   });
-  Normals<K> fit{{pivot, sums[K] / count}, 0.0f, {}, {}};
+  Normals<typename Walker::Real, K> fit{{pivot, sums[K] / count}, {}, {}, {}};
   SDDM_UNROLL for (int k = 0; k < K; ++k) fit.mean[k] = sums[k] / count;
   if (!radial) return fit;
 
@@ -122,7 +136,7 @@ SDDM_INLINE Normals<K> fit_normals(const Block& block, const T* x, bool radial, 
     return terms;
   });
   fit.squares = dots[K];
-  const float inverse = inverse_radius(fit.squares, fit.centre.mean(), block.count());
+  const auto inverse = inverse_radius(fit.squares, fit.centre.mean(), count);
   SDDM_UNROLL for (int k = 0; k < K; ++k) fit.slope[k] = dots[k] * inverse;
   return fit;
 }

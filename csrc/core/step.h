@@ -55,6 +55,8 @@ SDDM_OUTLINE void mix_tangents(const StepArgs& a, int64_t plane, const double* t
 template <class Walker, class T, int K>
 struct PlaneStep {
   using Vec = typename Walker::Vec;
+  using Real = typename Walker::Real;
+  using Fit = Normals<Real, K>;
   const StepArgs& a;
   const Coefficients c;
   const int64_t plane, offset;
@@ -100,13 +102,13 @@ struct PlaneStep {
     });
   }
 
-  SDDM_INLINE Normals<K> fit(const Block& block) const {
+  SDDM_INLINE Fit fit(const Block& block) const {
     return fit_normals<Walker, K>(block, in(a.x), a.form == kMoments,
                                   [&](auto span, Vec x) SDDM_LAMBDA { return vectors(span, x); });
   }
 
   // Inner products are taken after projecting: the shortcut through raw sums cancels badly.
-  SDDM_INLINE Array<float, kTotals<K>> measure(const Block& block, const Normals<K>& n) const {
+  SDDM_INLINE Array<Real, kTotals<K>> measure(const Block& block, const Fit& n) const {
     const auto gram = Walker::template sum<kPairs<K>>(block, [&](auto span) SDDM_LAMBDA {
       const Vec x = span.load(in(a.x)), u = n.centre.remove(x);
       auto v = vectors(span, x);
@@ -117,7 +119,7 @@ struct PlaneStep {
       }
       return products;
     });
-    Array<float, kTotals<K>> totals;
+    Array<Real, kTotals<K>> totals;
     SDDM_UNROLL for (int i = 0; i < kPairs<K>; ++i) totals[i] = gram[i];
     SDDM_UNROLL for (int k = 0; k < K; ++k) {
       totals[kPairs<K> + k] = n.normal_squares(k, block.count());
@@ -127,7 +129,7 @@ struct PlaneStep {
 
   // The restriction discards the block's mean, so the update is parked in `out` without it.
   template <class Draw>
-  SDDM_INLINE void advance(const Block& block, int64_t index, const Normals<K>& n,
+  SDDM_INLINE void advance(const Block& block, int64_t index, const Fit& n,
                            const Array<float, K>& factors, Draw draw) const {
     const auto sums = Walker::template sum<1>(block, [&](auto span) SDDM_LAMBDA {
       const Vec x = span.load(in(a.x)), u = n.centre.remove(x);
@@ -138,11 +140,10 @@ struct PlaneStep {
       return Array<Vec, 1>{y};
     });
     const int64_t at = plane * a.grid.rows * a.grid.columns + index;
-    const float source_std = a.source_std[at];
-    restrict_block<Walker>(block, out(), {0.0f, sums[0] / float(block.count())}, a.form == kMoments,
-                           c.mean_scale * a.source_mean[at],
-                           sqrtf(c.variance_scale * source_std * source_std + c.variance_floor),
-                           out());
+    const Real mean = Walker::read(a.source_mean + at, 1), std = Walker::read(a.source_std + at, 1);
+    restrict_block<Walker>(block, out(), Centre<Real>{{}, sums[0] / float(block.count())},
+                           a.form == kMoments, mean * c.mean_scale,
+                           root(std * std * c.variance_scale + c.variance_floor), out());
   }
 };
 

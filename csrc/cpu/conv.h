@@ -194,7 +194,8 @@ class Convolution {
       const int64_t rows = height - tile.top, across = width - tile.left;
       const int64_t corner = ((tile.image * height + tile.top) * width + tile.left) * pitch;
       const int64_t coarse = width >> zoom;
-      const int64_t origin = ((tile.image * height + tile.top) >> zoom) * coarse + (tile.left >> zoom);
+      const int64_t origin =
+          ((tile.image * height + tile.top) >> zoom) * coarse + (tile.left >> zoom);
       for (int64_t c = panel * kPanel; c < smaller((panel + 1) * kPanel, pitch); c += kLanes) {
         const float* m = product + t * kPanel + c % kPanel;
         Array<Vec, N> half[M];

@@ -27,6 +27,15 @@ void parallel_for(int64_t tasks, int64_t workers, Body body) {
   for (int64_t task = 0; task < tasks; ++task) body(task, int64_t(0));
 }
 
+// For many small, equal tasks: each thread takes one unbroken run of them.
+template <class Body>
+void parallel_evenly(int64_t tasks, int64_t workers, Body body) {
+  parallel_for(smaller(tasks, workers), workers, [&](int64_t share, int64_t) {
+    const int64_t shares = smaller(tasks, workers), end = (share + 1) * tasks / shares;
+    for (int64_t task = share * tasks / shares; task < end; ++task) body(task);
+  });
+}
+
 // Fresh memory faults in page by page; on a large tensor that costs as much as filling it.
 inline void prefer_huge_pages(void* memory, int64_t bytes) {
 #ifdef MADV_HUGEPAGE

@@ -5,14 +5,14 @@
 namespace sddm::SDDM_TARGET {
 
 inline void project(const ProjectArgs& a, const Launch& launch) {
-  for_each_block(a.grid, launch, [&](const Block& block, int64_t offset, int64_t) {
+  for_each_block(a.grid, launch, [a](auto walker, const Block block, int64_t offset, int64_t) {
     const float *x = floats(a.x) + offset, *v = floats(a.v) + offset;
     float *tangent = floats(a.tangent) + offset, *normal = floats(a.normal) + offset;
-    prefetch_next_band(block, x);
-    prefetch_next_band(block, v);
-    prefetch_next_band(block, tangent);
-    prefetch_next_band(block, normal);
-    project_block<Walker>(block, x, v, tangent, normal);
+    walker.prefetch_next_band(block, x);
+    walker.prefetch_next_band(block, v);
+    walker.prefetch_next_band(block, tangent);
+    walker.prefetch_next_band(block, normal);
+    project_block<decltype(walker)>(block, x, v, tangent, normal);
   });
 }
 

@@ -66,13 +66,16 @@ SDDM_INLINE Vec swap_lanes(Vec x, std::integer_sequence<int, I...>) {
   return Vec{x[I ^ kDistance]...};
 }
 
-template <int kDistance = kLanes / 2>
-SDDM_INLINE float total(Vec x) {
-  if constexpr (kDistance == 0)
-    return x[0];
+// Adds together the lanes whose numbers are equal modulo kKept.
+template <int kKept, int kDistance = kLanes / 2>
+SDDM_INLINE Vec fold(Vec x) {
+  if constexpr (kDistance < kKept)
+    return x;
   else
-    return total<kDistance / 2>(x + swap_lanes<kDistance>(x, EachLane{}));
+    return fold<kKept, kDistance / 2>(x + swap_lanes<kDistance>(x, EachLane{}));
 }
+
+SDDM_INLINE float total(Vec x) { return fold<1>(x)[0]; }
 
 // a[kFrom], b[kFrom], a[kFrom + 1], b[kFrom + 1], ...
 template <int kFrom, int... I>

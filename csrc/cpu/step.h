@@ -16,7 +16,7 @@ SDDM_INLINE auto draw_normals(const Step& step, int64_t first, int64_t count) {
 }
 
 inline void plain_plane(const StepArgs a, int64_t plane) {
-  const PlaneStep<Walker, float, 1> step(a, plane);
+  const PlaneStep<Walker<1>, float, 1> step(a, plane);
   // With no blocks the plane is one long row, taken a cache-sized piece at a time.
   const int64_t pixels = a.grid.height * a.grid.width, piece = 4096;
   for (int64_t top = 0; top * piece < pixels; ++top) {
@@ -25,34 +25,40 @@ inline void plain_plane(const StepArgs a, int64_t plane) {
   }
 }
 
+// `fits` has room for every block's Normals.
 template <int K>
-void guided_plane(const StepArgs a, int64_t plane, Normals<K>* normals) {
+void guided_plane(const StepArgs a, int64_t plane, Normals<float, K>* fits) {
+  constexpr int G = K <= 2 ? kAbreast : 1;  // more vectors fill the registers by themselves
   const Grid& g = a.grid;
-  const PlaneStep<Walker, float, K> step(a, plane);
   double totals[kTotals<K>] = {};
   for (int64_t row = 0; row < g.rows; ++row) {
-    for (int64_t column = 0; column < g.columns; ++column) {
-      const Block block = block_at(g, row, column);
-      prefetch_next_band(block, step.in(a.x));
-      prefetch_next_band(block, step.in(a.output));
-      for (int k = 0; k < a.pull_count; ++k) prefetch_next_band(block, step.in(a.pulls.at[k]));
-      const Normals<K> fit = normals[row * g.columns + column] = step.fit(block);
+    walk_band<G>(g, row, [&](auto walker, const Block block, int64_t column) {
+      const PlaneStep<decltype(walker), float, K> step(a, plane);
+      walker.prefetch_next_band(block, step.in(a.x));
+      walker.prefetch_next_band(block, step.in(a.output));
+      for (int k = 0; k < a.pull_count; ++k)
+        walker.prefetch_next_band(block, step.in(a.pulls.at[k]));
+      const auto fit = step.fit(block);
+      std::memcpy(fits + row * g.columns + column, &fit, sizeof(fit));
       const auto sums = step.measure(block, fit);
-      for (int i = 0; i < kTotals<K>; ++i) totals[i] += sums[i];
-    }
+      for (int i = 0; i < kTotals<K>; ++i)
+        for (const float sum : sums[i].at) totals[i] += sum;
+    });
   }
   Array<float, K> factors{};
   mix_tangents(a, plane, totals, kPairs<K>, factors.at);
   for (int64_t row = 0; row < g.rows; ++row) {
     const Block band = block_at(g, row, 0);
-    const auto draw = draw_normals(step, band.first(), band.height * g.width);
-    for (int64_t column = 0; column < g.columns; ++column) {
-      const Block block = block_at(g, row, column);
-      if (a.noise) prefetch_next_band(block, step.in(a.noise));
-      prefetch_next_band(block, step.out());
-      const int64_t index = row * g.columns + column;
-      step.advance(block, index, Normals<K>(normals[index]), Array<float, K>(factors), draw);
-    }
+    const auto draw =
+        draw_normals(PlaneStep<Walker<1>, float, K>(a, plane), band.first(), band.height * g.width);
+    walk_band<G>(g, row, [&](auto walker, const Block block, int64_t column) {
+      const PlaneStep<decltype(walker), float, K> step(a, plane);
+      if (a.noise) walker.prefetch_next_band(block, step.in(a.noise));
+      walker.prefetch_next_band(block, step.out());
+      typename decltype(step)::Fit fit;
+      std::memcpy(&fit, fits + row * g.columns + column, sizeof(fit));
+      step.advance(block, row * g.columns + column, fit, Array<float, K>(factors), draw);
+    });
   }
 }
 
@@ -62,9 +68,9 @@ inline void step(const StepArgs& a, const Launch& launch) {
     return parallel_for(planes, launch.threads, [&](int64_t i, int64_t) { plain_plane(a, i); });
   with_vector_count(a.pull_count, [&](auto count) {
     constexpr int K = decltype(count)::value;
-    const Buffer<Normals<K>> normals(a.grid.rows * a.grid.columns, launch.threads);
+    const Buffer<Normals<float, K>> fits(a.grid.rows * a.grid.columns, launch.threads);
     parallel_for(planes, launch.threads, [&](int64_t plane, int64_t worker) {
-      guided_plane<K>(a, plane, normals.slice(worker));
+      guided_plane<K>(a, plane, fits.slice(worker));
     });
   });
 }

@@ -8,7 +8,7 @@ template <class T>
 __global__ void moments_kernel(const MomentsArgs a) {
   for_each_block(a.grid, [&](const Block& block, int64_t offset, int64_t index) {
     const T* x = static_cast<const T*>(a.x) + offset;
-    const Centre centre = centre_of<Walker<T>>(block, x);
+    const auto centre = centre_of<Walker<T>>(block, x);
     const float std = std_of<Walker<T>>(block, x, centre);
     if (threadIdx.x % kWarp) return;
     a.mean[index] = centre.mean();

@@ -22,7 +22,7 @@ struct Math {
 template <class T>
 SDDM_INLINE auto span_normals(const NoiseStream& stream, const Span<T>& span) {
   constexpr int N = Span<T>::N;
-  Pack<N> z{};
+  Pack<float, N> z{};
   // A span that starts inside a Philox call takes one call more. Selecting, and not indexing,
   // keeps the pack in registers.
   _Pragma("unroll 1") for (int first = -(span.at % 4); first < span.count; first += 4) {

@@ -11,28 +11,6 @@ namespace sddm::SDDM_TARGET {
 
 constexpr int kWarp = 32;
 
-template <int N>
-struct Pack {
-  float at[N];
-};
-
-template <int N>
-SDDM_INLINE float lane_of(const Pack<N>& x, int i) {
-  return x.at[i];
-}
-SDDM_INLINE float lane_of(float x, int) { return x; }
-
-#define SDDM_PACK_OPERATOR(op)                                                  \
-  template <int N, class Other>                                                 \
-  SDDM_INLINE Pack<N> operator op(Pack<N> a, const Other& b) {                  \
-    SDDM_UNROLL for (int i = 0; i < N; ++i) a.at[i] = a.at[i] op lane_of(b, i); \
-    return a;                                                                   \
-  }
-SDDM_PACK_OPERATOR(+)
-SDDM_PACK_OPERATOR(-)
-SDDM_PACK_OPERATOR(*)
-#undef SDDM_PACK_OPERATOR
-
 template <class T>
 struct Span {
   static constexpr int N = 16 / sizeof(T);
@@ -41,9 +19,9 @@ struct Span {
   SDDM_INLINE bool is_wide(const T* p) const {
     return count == N && reinterpret_cast<std::uintptr_t>(p) % 16 == 0;
   }
-  SDDM_INLINE Pack<N> load(const T* plane) const {
+  SDDM_INLINE Pack<float, N> load(const T* plane) const {
     const T* p = plane + at;
-    Pack<N> x;
+    Pack<float, N> x;
     if (is_wide(p)) {
       const uint4 bits = *reinterpret_cast<const uint4*>(p);
       T values[N];
@@ -54,7 +32,7 @@ struct Span {
     }
     return x;
   }
-  SDDM_INLINE void store(T* plane, const Pack<N>& x) const {
+  SDDM_INLINE void store(T* plane, const Pack<float, N>& x) const {
     T *p = plane + at, values[N];
     SDDM_UNROLL for (int i = 0; i < N; ++i) values[i] = T(x.at[i]);
     if (is_wide(p)) {
@@ -70,7 +48,13 @@ struct Span {
 template <class T>
 struct Walker {
   static constexpr int N = Span<T>::N;
-  using Vec = Pack<N>;
+  using Vec = Pack<float, N>;
+  using Real = float;
+
+  template <class U>
+  static SDDM_INLINE float read(const U* p, int64_t) {
+    return float(*p);
+  }
 
   // A lane always gets the same pixels of a block, so it may read back what it stored.
   template <class F>

@@ -99,7 +99,11 @@ def fused_conv(
 
     large_tiles = images * -(-size[0] // 4) * -(-size[1] // 4)
     tile = 1 if kernel == 1 else 4 if large_tiles >= _FEWEST_LARGE_TILES else 2
-    out = residual if consume_residual and residual is not None and zoom == 1 else recycling.empty(shape)
+    out = (
+        residual
+        if consume_residual and residual is not None and zoom == 1
+        else recycling.empty(shape)
+    )
     gain, shift = (
         None if row is None else plain(row.expand(images, channels))
         for row in (activation.gain, activation.shift)
