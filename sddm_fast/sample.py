@@ -124,7 +124,7 @@ def sample(
         settings["grid"] = _grid(grid)
     if energy:
         settings["energies"] = [name for name in energy if name != "none"]
-    demo_name = " ".join(map(str, inputs or ["paintings"]))
+    demo_name = " ".join(map(str, inputs)) if inputs else "paintings"
     given |= {
         "out": out or Path("demo", demo_name),
         "inputs": inputs or [],

@@ -81,13 +81,8 @@ class Array(Stack):
             array = np.load(path, mmap_mode="r")
             headers[""] = array.shape, array.dtype
             # Parsing the header again for each read would cost more than the read.
-            self.mapping = (
-                array.dtype,
-                "r",
-                array.offset,
-                array.shape,
-                "F" if np.isfortran(array) else "C",
-            )
+            order = "F" if np.isfortran(array) else "C"
+            self.mapping: Any = (array.dtype, "r", array.offset, array.shape, order)
         return headers, None
 
     @contextmanager

@@ -117,8 +117,9 @@ def group_bands(sources: list[Source], bands: Sequence[str]) -> list[Source]:
 def _is_photo(path: Path) -> bool:
     """Whether a TIFF holds one picture rather than measurements."""
     with tifffile.TiffFile(path) as tiff:
-        series = tiff.series[0]
-        colour = tiff.pages.first.photometric > tifffile.PHOTOMETRIC.MINISBLACK
+        series, page = tiff.series[0], tiff.pages.first
+        alpha = series.shape[-1] == 2 and any(page.extrasamples)
+        colour = alpha or page.photometric > tifffile.PHOTOMETRIC.MINISBLACK
         return series.dtype.kind in "bu" and (series.axes == "YX" or (colour and series.ndim == 3))
 
 

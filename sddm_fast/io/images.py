@@ -39,7 +39,7 @@ class Stack:
     def write(
         self, paths: list[Path], images: Iterable[np.ndarray], scale: int, gain: float
     ) -> None:
-        """Writes results in this format. They are `scale` times finer, in units `gain` times ours."""
+        """Writes results in this format: `scale` times finer, in units `gain` times ours."""
         raise NotImplementedError
 
     def read(self, index: int = 0, window: Window = WHOLE) -> np.ndarray:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sddm_fast.errors import InputError
 
+BICUBIC_REACH = 2  # in source pixels
 _FAR = 30  # data this many times outside the training range is taken to be in other units
 
 
@@ -134,8 +135,25 @@ def fit_source_stretch(
 
 
 def upsample(x: Tensor, scale: int) -> Tensor:
-    """Bicubic. It keeps the mean, so the total grows by scale²."""
-    return x if scale == 1 else F.interpolate(x, scale_factor=scale, mode="bicubic")
+    """Bicubic. Mirrored edges make it keep the mean exactly, so the total grows by scale²."""
+    if scale == 1:
+        return x
+    for axis in (2, 3):
+        around = mirrored(0, x.shape[axis], x.shape[axis], BICUBIC_REACH)
+        x = x.index_select(axis, torch.from_numpy(around).to(x.device, non_blocking=True))
+    return upsample_inside(x, scale)
+
+
+def upsample_inside(x: Tensor, scale: int) -> Tensor:
+    """For an image that comes with a margin of BICUBIC_REACH, which is dropped."""
+    edge = BICUBIC_REACH * scale
+    return F.interpolate(x, scale_factor=scale, mode="bicubic")[..., edge:-edge, edge:-edge]
+
+
+def mirrored(start: int, count: int, size: int, margin: int) -> np.ndarray:
+    """`count` indices from `start`, and a margin on both sides, folded back into `size`."""
+    indices = np.arange(start - margin, start + count + margin) % (2 * size)
+    return np.minimum(indices, 2 * size - 1 - indices)
 
 
 def fill_holes(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -42,12 +42,8 @@ class Picture(Stack):
                     )
                 sides = image.height, image.width
                 # Pillow reports a TIFF's size already turned.
-                if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) in (
-                    5,
-                    6,
-                    7,
-                    8,
-                ):
+                orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+                if image.format != "TIFF" and orientation in range(5, 9):
                     sides = sides[::-1]
                 grey = Image.getmodebase(image.mode) == "L"
         channels = options.channels or (1 if grey else 3)

@@ -18,7 +18,7 @@ def say(text: str, error: bool = False) -> None:
 
 @contextmanager
 def progress_bar(
-    title: str, total: float, done: float = 0, shown: bool = True
+    title: str, total: float, done: int = 0, shown: bool = True
 ) -> Iterator[Callable[..., None]]:
     """Yields advance(amount, note)."""
     columns = (*progress.Progress.get_default_columns(), progress.TextColumn("{task.fields[note]}"))

@@ -14,7 +14,7 @@ from sddm_fast.models.loading import SHIPPED
 
 # Each is a list of (shape, colour, coordinates) on a 32x32 canvas, from the back to the front.
 _SKY, _GRASS = ("rectangle", "#a9c6e0", (0, 0, 32, 32)), ("rectangle", "#6c8a45", (0, 17, 32, 32))
-PAINTINGS = {
+PAINTINGS: dict[str, list[tuple]] = {
     "car": [
         ("rectangle", "#66795a", (0, 0, 32, 32)),
         ("rectangle", "#9b9995", (0, 16, 32, 32)),

@@ -63,7 +63,8 @@ class Ledger:
         ]
         if changed and (self.results or any(self.parts.glob("*/*.npy"))):
             raise InputError(
-                f"{self.job.out} holds results made with another {', '.join(changed)}: use another --out"
+                f"{self.job.out} holds results made with another {', '.join(changed)}: "
+                "use another --out"
             )
 
     def enter(self, entry: Entry) -> None:

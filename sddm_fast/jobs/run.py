@@ -66,7 +66,8 @@ def _load(job: Job, processes: Processes) -> tuple[Model, dict[str, Any], str]:
     backend = backends.choose(job.backend, device, torch.float32)
     if device.type == "cuda" and (problems := selfcheck.mismatches(backend, device)):
         raise InputError(
-            f"backend {backend} is wrong on this GPU ({'; '.join(problems)}): pass another --backend"
+            f"backend {backend} is wrong on this GPU ({'; '.join(problems)}): "
+            "pass another --backend"
         )
     model, settings = load_model(job.model, device, job.backend, **job.hints), dict(job.settings)
     if "extractor" in settings:
@@ -177,7 +178,8 @@ def run_job(
         if first and work.entries:
             done = sum(entry.stack.count for entry in work.entries) - missing
             say(
-                f"{missing} images to translate ({done} done already), {work.calls} network calls each, backend {backend} on {model.device}"
+                f"{missing} images to translate ({done} done already), "
+                f"{work.calls} network calls each, backend {backend} on {model.device}"
             )
 
         began = time.perf_counter()
@@ -201,6 +203,7 @@ def run_job(
             worker.trace.plot(job.out / REPORT / "trace.png")
         if translated := sum(count for _, count, _ in outcomes):
             say(
-                f"Translated {translated} images in {time.perf_counter() - began:.1f} s. See {job.out / REPORT / 'sheet.png'}"
+                f"Translated {translated} images in {time.perf_counter() - began:.1f} s. "
+                f"See {job.out / REPORT / 'sheet.png'}"
             )
         return work.failures + [line for failures, _, _ in outcomes for line in failures]

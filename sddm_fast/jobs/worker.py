@@ -109,7 +109,8 @@ class Worker:
             results = np.stack([results.mean(0), results.std(0, ddof=1), *results])
         holes = np.stack(loaded.holes)
         if holes.any():
-            holes = holes if holes.shape[1] == results.shape[2] else holes.any(1, keepdims=True)
+            if holes.shape[1] != results.shape[2]:
+                holes = holes.max(1, keepdims=True)
             np.copyto(results, np.nan, where=holes.repeat(self.scale, 2).repeat(self.scale, 3))
         return results
 

@@ -56,7 +56,8 @@ def _inception(weights: str | None, device: torch.device) -> Callable[[Tensor], 
             state = torch.hub.load_state_dict_from_url(inception.FID_WEIGHTS_URL, weights_only=True)
         except (OSError, RuntimeError) as error:
             raise InputError(
-                f"Inception's weights could not be downloaded ({first_line(error)}): pass --inception-weights"
+                f"Inception's weights could not be downloaded ({first_line(error)}): "
+                "pass --inception-weights"
             ) from error
     # pytorch-fid has no argument for weights: it always calls its downloader.
     with mock.patch.object(inception, "load_state_dict_from_url", return_value=state):

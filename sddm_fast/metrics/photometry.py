@@ -43,9 +43,8 @@ def compare(
     """Both have the same shape; `radius` is the aperture's, in pixels."""
     errors = {"rmse": np.sqrt(np.nanmean(np.square(stamp.astype(float) - reference)))}
     stamp, reference = fill_holes(stamp)[0], fill_holes(reference)[0]
-    with np.errstate(
-        divide="ignore", invalid="ignore"
-    ):  # a faint band gives NaN, and is not counted
+    # A faint band gives NaN, and is not counted.
+    with np.errstate(divide="ignore", invalid="ignore"):
         ours, true = _measure(stamp, radius), _measure(reference, radius)
         # The sky is the reference's darkest patches, and its noise their pixels' scatter.
         darkness = _patches(reference).mean(2).sum(0)

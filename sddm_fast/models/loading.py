@@ -75,7 +75,7 @@ def _ready(unet: UNet, config: Diffusion, device: torch.device, backend: str) ->
     config.schedule.abar()  # a schedule that cannot work is refused now
     model = Model(unet, config, backend).to(device).eval().requires_grad_(False)
     if device.type == "cuda" and backend != "reference":
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     return model
 
 
@@ -106,7 +106,8 @@ def _download(hub_id: str) -> Path:
                 break
     except Exception as error:
         raise InputError(
-            f"model {hub_id} is not a folder here, and the hub did not supply it: {first_line(error)}\n"
+            f"model {hub_id} is not a folder here, and the hub did not supply it: "
+            f"{first_line(error)}\n"
             "Check the name and the connection, or pass a downloaded folder"
         ) from error
     return folder

@@ -48,7 +48,8 @@ class Model(nn.Module):
             channels, t = self.network.config.in_channels, torch.as_tensor(t, device=x.device)
             if x.ndim != 4 or x.shape[1] != channels or x.device != self.device:
                 raise InputError(
-                    f"x must be (B, {channels}, H, W) on {self.device}, not {tuple(x.shape)} on {x.device}"
+                    f"x must be (B, {channels}, H, W) on {self.device}, "
+                    f"not {tuple(x.shape)} on {x.device}"
                 )
             if t.shape not in ((), (1,), (len(x),)):
                 raise InputError(f"t must hold one timestep per image, not {tuple(t.shape)}")

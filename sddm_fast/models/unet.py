@@ -1,4 +1,4 @@
-"""One U-Net for the DDPM (Ho et al. 2020) and guided-diffusion (Dhariwal and Nichol 2021) families."""
+"""One U-Net for both DDPM (Ho et al. 2020) and guided-diffusion (Dhariwal and Nichol 2021)."""
 
 import math
 

@@ -39,7 +39,8 @@ def read_weights(path: Path) -> Weights:
             weights = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
-            f"{path} is not a plain checkpoint, and nothing in it was run. Save the state dict alone"
+            f"{path} is not a plain checkpoint, and nothing in it was run. "
+            "Save the state dict alone"
         ) from error
     except MemoryError:
         raise

@@ -12,7 +12,7 @@ from sddm_fast.ops import native, reference
 
 NAMES = ("reference", "cpu", "triton", "cuda")
 # The CUDA backend has the manifold's ops; the network's and the energy's come from Triton.
-_NOT_IN_CUDA = ("feature_moments", "feature_pull", "group_norm_silu")
+NOT_IN_CUDA = ("feature_moments", "feature_pull", "group_norm_silu")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
@@ -61,7 +61,7 @@ def beside(backend: str) -> str:
 def _refusal(backend: str, device: torch.device, dtype: torch.dtype, op: str) -> str | None:
     if backend != "reference" and dtype == torch.float64:
         return "only the reference takes float64"
-    if backend == "cuda" and op in _NOT_IN_CUDA:
+    if backend == "cuda" and op in NOT_IN_CUDA:
         return f"it has no {op}; use triton"
     return obstacle(backend, device.type)
 

@@ -49,7 +49,7 @@ class Denoiser:
         return Prediction(output, raw[:, model.channels :] if learned else None)
 
     def _extrapolated(self, x: Tensor, output: Tensor, visit: Visit) -> Tensor:
-        """The clean estimate carried to the middle of the step: DPM-Solver++(2M), Lu et al. 2022."""
+        """The clean estimate carried to the step's middle: DPM-Solver++(2M), Lu et al. 2022."""
         of_x, of_output = clean_factors(self.model.prediction, visit.here.abar)
         clean = of_x * x + of_output * output
         if self.model.clip and self.settings.method != "egsde":

@@ -1,4 +1,4 @@
-"""Calling the network: in which precision, through a CUDA graph, and tile by tile on a large field."""
+"""Calling the network: its precision, its CUDA graph, and its tiles on a large field."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,7 +67,7 @@ class Runner:
         self.addresses = tuple(parameter.data_ptr() for parameter in model.parameters())
 
     def __call__(self, x: Tensor, t: Tensor) -> Tensor:
-        """Tiles overlap and are blended at every step, so they share one state and leave no seam."""
+        """Tiles overlap and are blended at every step: they share one state, and leave no seam."""
         if max(x.shape[2:]) <= self.tile:
             return self._replay(x, t)
         total = None

@@ -13,7 +13,7 @@ from sddm_fast.ops.coefficients import step_coefficients
 from sddm_fast.ops.constants import MAX_VECTORS
 from sddm_fast.sampling.settings import Settings
 
-# The papers' T0 at 256 px, as signal-to-noise ratios: 0.5 T, and ILVR's 0.2 T, on the linear schedule.
+# The papers' T0 at 256 px (0.5 T, and ILVR's 0.2 T), as the linear schedule's signal-to-noise.
 _SNR_AT_256, _ILVR_SNR_AT_256 = 0.085, 1.93
 _START_SNR_SHARE = 0.1
 _PAIRED_STEPS = 25

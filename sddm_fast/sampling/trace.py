@@ -9,9 +9,8 @@ from torch import Tensor
 from sddm_fast.io.sheets import plotting
 from sddm_fast.sampling.plan import Visit
 
-_ROUNDING = (
-    1e-6  # at a Pareto-stationary point <v, v0> is zero, give or take this share of <v0, v0>
-)
+# At a Pareto-stationary point <v, v0> is zero, give or take this share of <v0, v0>.
+_ROUNDING = 1e-6
 
 
 class Trace:
@@ -31,7 +30,7 @@ class Trace:
 
     @property
     def pni(self) -> float:
-        """The share of (step, image, channel) cases where the update opposes the score's tangent."""
+        """The share of (step, image, channel) cases where the update opposes the score."""
         cases, opposed = sum((sums[:2] for sums in self.sums.values()), np.zeros(2))
         return float(opposed / max(cases, 1))
 

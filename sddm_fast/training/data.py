@@ -9,10 +9,9 @@ from torch import Tensor
 from sddm_fast.errors import InputError
 from sddm_fast.io.collection import Collection
 from sddm_fast.io.images import Window
-from sddm_fast.io.normalise import upsample
+from sddm_fast.io.normalise import BICUBIC_REACH, mirrored, upsample_inside
 from sddm_fast.models.config import Diffusion
 
-_MARGIN = 2  # source pixels that the bicubic kernel reaches
 _SEARCH = 4  # a bright crop is sought in a region this many crops wide
 
 
@@ -75,8 +74,7 @@ class Batches(torch.utils.data.Dataset):
         )
         batch = {"target": self.model.target.encode(target), "known": (~holes).float()}
         if source:
-            edge = _MARGIN * self.model.scale
-            enlarged = upsample(source[0], self.model.scale)[..., edge:-edge, edge:-edge]
+            enlarged = upsample_inside(source[0], self.model.scale)
             batch["condition"] = self.model.source.encode(enlarged)
         if self.others is not None:
             batch["label"] = torch.from_numpy(labels)
@@ -84,7 +82,7 @@ class Batches(torch.utils.data.Dataset):
 
     def _crop(self, rng: np.random.Generator, targets: Collection, index: int) -> list[np.ndarray]:
         guide, scale = (targets, 1) if self.sources is None else (self.sources, self.model.scale)
-        side, margin = self.crop // scale, 0 if self.sources is None else _MARGIN
+        side = self.crop // scale
         sides = guide.locate(index)[0].shape[1:]
         corner = [int(rng.integers(max(n - _SEARCH * side, 0) + 1)) for n in sides]
         region, holes = guide.read(index, _window(corner, _SEARCH * side))
@@ -97,13 +95,13 @@ class Batches(torch.utils.data.Dataset):
             spots = zip((ys[best], xs[best]), region.shape[1:], strict=True)
             at = [min(max(int(spot - rng.integers(side)), 0), n - side) for spot, n in spots]
 
-        rows, columns = (
-            np.arange(start - margin, start + side + margin).clip(0, n - 1)
-            for start, n in zip(at, region.shape[1:], strict=True)
-        )
         if self.sources is None:
             parts = [part[:, *_window(at, side)] for part in (region, holes)]
         else:
+            rows, columns = (
+                mirrored(start, side, n, BICUBIC_REACH)
+                for start, n in zip(at, region.shape[1:], strict=True)
+            )
             origin = [(a + b) * scale for a, b in zip(corner, at, strict=True)]
             parts = [
                 *targets.read(index, _window(origin, self.crop)),

@@ -45,9 +45,9 @@ def _open_data(
     o: TrainOptions, init: Model | None, on_gpu: bool
 ) -> tuple[Preset, Collection, Collection | None, Collection | None]:
     known = init.config if init else None
-    options = ReadOptions(
-        known and known.channels, known and known.pictures, key=o.key, layout=o.layout
-    )
+    options = ReadOptions(key=o.key, layout=o.layout)
+    if known:
+        options = replace(options, channels=known.channels, pictures=known.pictures)
     targets = _open(o.target, o, options)
     preset = PRESETS[o.preset or preset_for(targets.pictures, on_gpu)]
     options = replace(options, channels=targets.channels, pictures=targets.pictures)
@@ -68,7 +68,7 @@ def _open_data(
         targets = _open(o.target, o, options)
     elif o.size:
         raise InputError("--size would change the pixel scale of physical data: use --crop")
-    return preset, targets, sources, o.classify and _open(o.classify, o, options)
+    return preset, targets, sources, _open(o.classify, o, options) if o.classify else None
 
 
 def _samples(collection: Collection, scale: int = 1) -> list[np.ndarray]:
@@ -135,7 +135,7 @@ def _describe(
 
 
 def _adapted(init: UNet, model: Diffusion) -> UNet:
-    """`init` with room for a condition, and without a variance head that the loss would not train."""
+    """`init` with room for a condition, and without the variance head, which we do not train."""
     if not init.config.decoder:
         raise InputError("--init needs a diffusion model, not a feature extractor")
     inputs = model.channels + model.condition_channels
@@ -171,9 +171,8 @@ def make_recipe(o: TrainOptions, on_gpu: bool) -> Recipe:
         if others is not None:
             config = replace(config, decoder=False, out_channels=2)
         if not o.preset and not model.pictures:
-            config = replace(
-                config, groups=0, attention=(), middle_attention=False
-            )  # so any cut works
+            # With nothing that sees the whole crop, a stamp or field of any size works.
+            config = replace(config, groups=0, attention=(), middle_attention=False)
         unet = UNet(config)
         unet.start_as_identity()
 

@@ -57,7 +57,7 @@ class Trainer:
         unet = r.unet.to(self.device).train()
         unet.use_backend(backends.beside(self.backend))
         if on_gpu and self.backend != "reference":
-            unet.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            unet.to(memory_format=torch.channels_last)
         optimizer = torch.optim.AdamW(
             unet.parameters(), r.learning_rate, (0.9, 0.99), weight_decay=0.01, fused=True
         )
@@ -92,16 +92,16 @@ class Trainer:
             if self.main:
                 weights = sum(parameter.numel() for parameter in state.unet.parameters())
                 say(
-                    f"{len(r.batches.targets)} images, {weights / 1e6:.2f} M weights, backend {self.backend} on {self.device}, from step {state.step}"
+                    f"{len(r.batches.targets)} images, {weights / 1e6:.2f} M weights, "
+                    f"backend {self.backend} on {self.device}, from step {state.step}"
                 )
             self._train()
             if self.main:
                 self._publish()
                 if self.working:
                     say(f"The loader took {self.waiting / self.working:.1%} of the steps' time.")
-                say(
-                    f"Trained for {state.step} steps. Use it with --{'extractor' if o.classify else 'model'} {o.out}"
-                )
+                flag = "--extractor" if o.classify else "--model"
+                say(f"Trained for {state.step} steps. Use it with {flag} {o.out}")
         self.accelerator.end_training()
 
     def _train(self) -> None:
@@ -145,7 +145,7 @@ class Trainer:
         return zip(numbers, loader, strict=True)
 
     def _moved(self, number: int, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        # Noise, timesteps and dropout follow from the batch's number, so a resumed run repeats them.
+        # Noise, timesteps and dropout follow the batch's number, so a resumed run repeats them.
         torch.manual_seed(
             int(np.random.default_rng([self.options.seed, number, 2]).integers(2**63))
         )

@@ -1,4 +1,4 @@
-"""`backend` runs a test on every backend and instruction set that this machine can run or emulate."""
+"""`backend` runs a test on every backend and instruction set that can be run or emulated."""
 
 import importlib.util
 import shutil

@@ -47,7 +47,7 @@ def test_restriction_gives_the_asked_moments(backend, shape, grid, kind):
     x = image(kind, shape)
     mean, std = torch.randn(*shape[:2], *grid), torch.rand(*shape[:2], *grid) + 0.5
     out = backend.restrict(x, mean, std)
-    # In a flat block the float32 reference divides its mean's rounding by the variance floor's root.
+    # In a flat block the float32 reference divides its mean's rounding by the least std.
     rounding = 1e-4 if (kind, backend.name) == ("flat", "reference") else slack(backend, kind)
     assert_close(out, ops.restrict(x.double(), mean, std), rounding)
     if kind != "flat" and x[0, 0].numel() > 8 * grid[0] * grid[1]:

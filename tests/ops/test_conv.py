@@ -15,7 +15,8 @@ from sddm_fast.ops.conv import HALVE, Activation, PackedWeight, fused_conv
 )
 @pytest.mark.parametrize("threads", [1, 3])
 def test_random_layers_match_float64(backend, threads, request):
-    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
     torch.set_num_threads(threads)
     pick = random.Random(threads).choice
     for _ in range(60):

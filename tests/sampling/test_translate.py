@@ -2,9 +2,10 @@ import math
 
 import pytest
 import torch
-from support import assert_close, random_unet
+from support import assert_close, random_unet, relative_error
 
 from sddm_fast import InputError, load_model, ops, translate
+from sddm_fast.io.normalise import upsample
 from sddm_fast.models.config import Diffusion, Schedule
 from sddm_fast.models.model import Model
 from sddm_fast.ops import backends
@@ -126,7 +127,8 @@ def test_every_method_follows_its_source(settings, channels):
             translate(gaussian_eps, y.clone(), **settings),
             translate(gaussian_eps, y, "plain"),
         )
-    assert (guided - y).square().mean() < 0.6 * (free - y).square().mean()
+    coarse = LowPass(y, 4)  # this model's fine detail is noise, whatever the source
+    assert coarse(guided - y).square().mean() < 0.4 * coarse(free - y).square().mean()
 
 
 def test_egsde_adds_its_weighted_pulls_to_sdedit():
@@ -154,12 +156,20 @@ def test_egsde_adds_its_weighted_pulls_to_sdedit():
     ).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("order, worst", [(1, 0.12), (2, 0.03)])
-def test_plain_sampling_has_the_datas_spread(order, worst):
-    x = translate(
-        gaussian_eps, torch.zeros(4, 3, 64, 64), "plain", eta=0, steps=20, order=order, spacing=2
+@pytest.mark.parametrize("order", [1, 2])
+def test_plain_sampling_converges_at_its_order(order):
+    """With η = 0, the exact result for this model is the starting noise times SPREAD."""
+    blank = torch.zeros(1, 3, 32, 32)
+    start = ops.philox_normal(ops.philox_keys(0, [0]), blank.shape[1:], 0, 0)
+    model = Model(gaussian_eps, Diffusion(clip=None))
+    coarse, fine = (
+        relative_error(
+            translate(model, blank, "plain", eta=0, steps=steps, order=order, spacing=2),
+            SPREAD * start,
+        )
+        for steps in (20, 40)
     )
-    assert abs(x.std() / SPREAD - 1) < worst
+    assert fine < (0.06, 0.01)[order - 1] and fine < 1.25 * coarse / 2**order
 
 
 def test_own_energies_lower_themselves_and_combine_with_ours():
@@ -167,10 +177,13 @@ def test_own_energies_lower_themselves_and_combine_with_ours():
         assert source.shape == x.shape and 0 < level.abar < 1
         return (x[..., 1:] - x[..., :-1]).square().sum((1, 2, 3))
 
+    def sharpening(x, t):  # pulls are scaled to the drift's tangent part, so there must be one
+        return gaussian_eps(x + 0.5 * x.roll(1, -1), t)
+
     y, trace = sources(), Trace()
     extractor = Model(random_unet(3, 0, decoder=False))
     free, pulled = (
-        translate(gaussian_eps, y, energies=energies, lambda1=10.0) for energies in ([], [stripes])
+        translate(sharpening, y, energies=energies, lambda1=10.0) for energies in ([], [stripes])
     )
     assert pulled.diff(dim=-1).square().mean() < 0.95 * free.diff(dim=-1).square().mean()
     translate(
@@ -218,7 +231,7 @@ def test_a_residual_model_adds_its_residual_to_the_upsampled_source(prediction, 
         prediction=prediction, condition_channels=3, residual=True, scale=2, clip=None
     )
     y = sources()
-    wanted = torch.nn.functional.interpolate(y, scale_factor=2, mode="bicubic") + 0.1
+    wanted = upsample(y, 2) + 0.1
     assert_close(
         translate(Model(network, config), y, manifold=manifold, steps=7, eta=0.5), wanted, 1e-4
     )

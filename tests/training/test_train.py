@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
-from PIL import Image
 import torch
+from PIL import Image
 from support import TORCHRUN, assert_close, cli, finish, python, save_random_model, write_pictures
 
 from sddm_fast import load_model, translate
+from sddm_fast.io.normalise import upsample
 from sddm_fast.models.unet import Attention, Block, UNet
 from sddm_fast.ops.conv import DOUBLE, HALVE
 from sddm_fast.training import loss, presets
@@ -87,6 +88,7 @@ def test_s2c_is_the_published_topology_and_trains(tmp_path):
 
 
 def test_crops_and_turns_keep_pairs_aligned(tmp_path, pairs):
+    np.save(pairs[1], upsample(torch.from_numpy(np.load(pairs[3])), 2) / 4)
     options = TrainOptions(pairs[1], tmp_path, pairs[3], crop=8, batch_size=64, layout="nchw")
     recipe = make_recipe(options, False)
     batch, model = recipe.batches[0], recipe.model
@@ -94,7 +96,7 @@ def test_crops_and_turns_keep_pairs_aligned(tmp_path, pairs):
         model.target.decode(batch["target"]),
         model.source.decode(batch["condition"]) / 4,
     )
-    assert (target - condition).std() < 0.35 * target.std()
+    assert_close(target, condition, 1e-3)
     assert recipe.batches.augment == "turns"
     assert not set(recipe.batches.pools[0][1]) & set(
         replace(recipe.batches, held_out=True).pools[0][1]

@@ -188,7 +188,7 @@ def save(folder: Path, unet: UNet, d: Diffusion) -> None:
         plain = f"Resnet{side}sampleBlock2D" if c.residual_resampling else f"{side}Block2D"
         return [f"Attn{side}Block2D" if i in c.attention else plain for i in range(len(c.widths))]
 
-    weights = {}
+    weights: Weights = {}
     for key, value in unet.state_dict().items():
         value = value.flatten(1) if value.ndim == 4 and ".attentions." in key else value
         keys = their_keys(key, _rename)

@@ -1,4 +1,4 @@
-"""OpenAI's guided-diffusion checkpoints (ILVR's too), and EGSDE's extractors, which are its encoder."""
+"""guided-diffusion's checkpoints (ILVR's too), and EGSDE's extractors, which are its encoder."""
 
 import re
 from pathlib import Path

@@ -1,0 +1,42 @@
+"""The networks that are timed. All but cifar10 have seeded weights, so they need no download."""
+
+from dataclasses import replace
+
+import torch
+
+from sddm_fast import load_model
+from sddm_fast.models.config import Diffusion, UNetConfig
+from sddm_fast.models.model import Model
+from sddm_fast.models.unet import UNet
+from sddm_fast.training.presets import PRESETS
+
+# The architecture of ILVR's afhq_dog_4m.pt.
+ADM_AFHQ = UNetConfig(
+    3,
+    6,
+    (128, 128, 256, 256, 512, 512),
+    blocks=1,
+    attention=(4,),
+    head_channels=64,
+    scale_shift=True,
+    residual_resampling=True,
+)
+SEEDED = {
+    "adm_afhq": (ADM_AFHQ, Diffusion(learned_variance=True)),
+    "s2c": (
+        replace(PRESETS["s2c"].unet, in_channels=10, out_channels=5),
+        Diffusion(channels=5, size=128, condition_channels=5),
+    ),
+}
+
+
+def network(name: str, backend: str, device: torch.device, toy: bool) -> Model:
+    if name == "cifar10":
+        return load_model("google/ddpm-cifar10-32", device, backend)
+    unet, config = SEEDED[name]
+    if toy:
+        unet, config = replace(unet, widths=(64,), blocks=1), replace(config, size=16)
+    torch.manual_seed(0)
+    model = Model(UNet(unet), config, backend).to(device).eval().requires_grad_(False)
+    # Peers get the layout that is fastest for them, too.
+    return model.to(memory_format=torch.channels_last) if device.type == "cuda" else model
