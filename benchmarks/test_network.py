@@ -17,7 +17,11 @@ def precision(device):
 
 
 def runtime(name, unet, x, t, folder):
-    library, path, threads = pytest.importorskip(name), folder / "unet.onnx", torch.get_num_threads()
+    library, path, threads = (
+        pytest.importorskip(name),
+        folder / "unet.onnx",
+        torch.get_num_threads(),
+    )
     torch.onnx.export(unet, (x, t), path, input_names=["x", "t"], verbose=False)
     inputs = {"x": x.numpy(), "t": t.numpy()}
     if name == "openvino":

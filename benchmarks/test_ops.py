@@ -35,7 +35,9 @@ def step(x, eps, pull, mean, std, noise, backend):
 @functools.cache
 def cases(device: torch.device, toy: bool) -> dict[str, Case]:
     torch.manual_seed(0)
-    shape, grid = ((1, 3, 32, 32), 2) if toy else ((4 if device.type == "cpu" else 64, 3, 256, 256), 16)
+    shape, grid = (
+        ((1, 3, 32, 32), 2) if toy else ((4 if device.type == "cpu" else 64, 3, 256, 256), 16)
+    )
     x, v, pull, noise, source = (torch.randn(shape, device=device) for _ in range(5))
     moments, filters = ops.block_moments(source, grid), filter_bank(3).to(device)
     vectors = torch.randn(shape[0] * 3, 4, 16, device=device)

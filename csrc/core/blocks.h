@@ -73,8 +73,8 @@ SDDM_INLINE Centre<typename Walker::Real> centre_of(const Block& block, const T*
   return {pivot, sums[0] / float(block.count())};
 }
 
-template <class Walker, class T, class Real>
-SDDM_INLINE Real std_of(const Block& block, const T* x, const Centre<Real>& centre) {
+template <class Walker, class Plane, class Real>
+SDDM_INLINE Real std_of(const Block& block, Plane x, const Centre<Real>& centre) {
   const auto sums = Walker::template sum<1>(block, [&](auto span) SDDM_LAMBDA {
     const auto u = centre.remove(span.load(x));
     return Array<typename Walker::Vec, 1>{u * u};
@@ -83,8 +83,8 @@ SDDM_INLINE Real std_of(const Block& block, const T* x, const Centre<Real>& cent
 }
 
 // `out` may be `x`.
-template <class Walker, class T, class Real>
-SDDM_INLINE void restrict_block(const Block& block, const T* x, const Centre<Real> centre,
+template <class Walker, class Plane, class T, class Real>
+SDDM_INLINE void restrict_block(const Block& block, Plane x, const Centre<Real> centre,
                                 bool with_std, const Real mean, const Real std, T* out) {
   const Real gain = with_std ? std / std_of<Walker>(block, x, centre) : Real{} + 1.0f;
   Walker::each(block, [&](auto span) SDDM_LAMBDA {
@@ -108,32 +108,35 @@ struct Normals {
   }
 };
 
-// `vectors(span, x)` gives the K vectors' values at a span.
-template <class Walker, int K, class T, class Vectors>
-SDDM_INLINE auto fit_normals(const Block& block, const T* x, bool radial, Vectors vectors) {
-  using Terms = Array<typename Walker::Vec, K + 1>;
-  const auto pivot = Walker::read(x + block.first(), block.width);
+// How later sweeps of a block get what its first sweep computed: here, by computing it again.
+struct Recompute {
+  template <class Span, class F>
+  SDDM_INLINE auto first(Span span, F f) const {
+    return f(span);
+  }
+  template <class Span, class F>
+  SDDM_INLINE auto again(Span span, F f) const {
+    return f(span);
+  }
+};
+
+// `values(span)` gives the K vectors, and then x - pivot.
+template <class Walker, int K, class Real, class Values, class Sweeps>
+SDDM_INLINE auto fit_normals(const Block& block, const Real pivot, bool radial, Values values,
+                             Sweeps sweeps) {
   const float count = float(block.count());
-  const auto sums = Walker::template sum<K + 1>(block, [&](auto span) SDDM_LAMBDA {
-    const auto here = span.load(x);
-    const auto v = vectors(span, here);
-    Terms terms;
-    SDDM_UNROLL for (int k = 0; k < K; ++k) terms[k] = v[k];
-    terms[K] = here - pivot;
-    return terms;
-  });
-  Normals<typename Walker::Real, K> fit{{pivot, sums[K] / count}, {}, {}, {}};
+  const auto sums = Walker::template sum<K + 1>(
+      block, [&](auto span) SDDM_LAMBDA { return sweeps.first(span, values); });
+  Normals<Real, K> fit{{pivot, sums[K] / count}, {}, {}, {}};
   SDDM_UNROLL for (int k = 0; k < K; ++k) fit.mean[k] = sums[k] / count;
   if (!radial) return fit;
 
   const auto dots = Walker::template sum<K + 1>(block, [&](auto span) SDDM_LAMBDA {
-    const auto here = span.load(x);
-    const auto v = vectors(span, here);
-    const auto u = fit.centre.remove(here);
-    Terms terms;
-    SDDM_UNROLL for (int k = 0; k < K; ++k) terms[k] = (v[k] - fit.mean[k]) * u;
-    terms[K] = u * u;
-    return terms;
+    auto v = sweeps.again(span, values);
+    const auto u = v[K] - fit.centre.offset;
+    SDDM_UNROLL for (int k = 0; k < K; ++k) v[k] = (v[k] - fit.mean[k]) * u;
+    v[K] = u * u;
+    return v;
   });
   fit.squares = dots[K];
   const auto inverse = inverse_radius(fit.squares, fit.centre.mean(), count);
@@ -143,9 +146,11 @@ SDDM_INLINE auto fit_normals(const Block& block, const T* x, bool radial, Vector
 
 template <class Walker, class T>
 SDDM_INLINE void project_block(const Block& block, const T* x, const T* v, T* tangent, T* normal) {
-  const auto fit = fit_normals<Walker, 1>(block, x, true, [&](auto span, auto) SDDM_LAMBDA {
-    return Array<typename Walker::Vec, 1>{span.load(v)};
-  });
+  const auto pivot = Walker::read(x + block.first(), block.width);
+  const auto values = [&](auto span) SDDM_LAMBDA {
+    return Array<typename Walker::Vec, 2>{span.load(v), span.load(x) - pivot};
+  };
+  const auto fit = fit_normals<Walker, 1>(block, pivot, true, values, Recompute{});
   Walker::each(block, [&](auto span) SDDM_LAMBDA {
     const auto whole = span.load(v);
     const auto along = fit.tangent(0, whole, fit.centre.remove(span.load(x)));

@@ -21,6 +21,7 @@ namespace sddm::SDDM_TARGET {
 
 template <class T, int N>
 struct Array {
+  static constexpr int kSize = N;
   T at[N];
   SDDM_INLINE T& operator[](int i) { return at[i]; }
   SDDM_INLINE const T& operator[](int i) const { return at[i]; }

@@ -73,45 +73,55 @@ struct PlaneStep {
             std::uint32_t(c.timestep), kStepStream};
   }
 
+  SDDM_INLINE const T* pull(int k) const { return in(k <= a.pull_count ? a.pulls.at[k - 1] : a.x); }
+
   template <class Span>
-  SDDM_INLINE Array<Vec, K> vectors(Span span, Vec x) const {
+  SDDM_INLINE Vec drift(Span span, const Vec& x) const {
     const Vec clean = x * c.clean_x + span.load(in(a.output)) * c.clean_output;
-    Array<Vec, K> v;
-    v[0] = Walker::clip(clean, c.clip_low, c.clip_high) * c.drift_clean + x * c.drift_x;
-    SDDM_UNROLL for (int k = 1; k < K; ++k) {
-      v[k] = span.load(in(k <= a.pull_count ? a.pulls.at[k - 1] : a.x));
-    }
-    return v;
+    return Walker::clip(clean, c.clip_low, c.clip_high) * c.drift_clean + x * c.drift_x;
   }
 
-  // keep_x * x + keep_normal * drift + sigma * z. `draw(span)` gives Philox's normals.
-  template <class Span, class Draw>
-  SDDM_INLINE Vec unguided(Span span, Vec x, Vec drift, Draw draw) const {
-    const Vec mean = x * c.keep_x + drift * c.keep_normal;
-    if (!a.noise && !a.keys) return mean;
-    Vec z = a.noise ? span.load(in(a.noise)) : draw(span);
+  // y + sigma * z. `normals(span)` gives the caller's noise, or Philox's.
+  template <class Span, class Noise>
+  SDDM_INLINE Vec noised(Span span, const Vec& y, Noise normals) const {
+    if (!a.noise && !a.keys) return y;
+    Vec z = normals(span);
     if (a.variance) z = z * Walker::exp(span.load(in(a.variance)) * c.sigma_slope);
-    return mean + z * c.sigma;
+    return y + z * c.sigma;
   }
 
-  template <class Draw>
-  SDDM_INLINE void advance_plainly(const Block& block, Draw draw) const {
+  template <class Noise>
+  SDDM_INLINE void advance_plainly(const Block& block, Noise normals) const {
     Walker::each(block, [&](auto span) SDDM_LAMBDA {
       const Vec x = span.load(in(a.x));
-      span.store(out(), unguided(span, x, vectors(span, x)[0], draw));
+      span.store(out(), noised(span, x * c.keep_x + drift(span, x) * c.keep_normal, normals));
     });
   }
 
-  SDDM_INLINE Fit fit(const Block& block) const {
-    return fit_normals<Walker, K>(block, in(a.x), a.form == kMoments,
-                                  [&](auto span, Vec x) SDDM_LAMBDA { return vectors(span, x); });
+  SDDM_INLINE auto values(const Real& pivot) const {
+    return [this, pivot](auto span) SDDM_LAMBDA {
+      const Vec x = span.load(in(a.x));
+      Array<Vec, K + 1> v;
+      v[0] = drift(span, x);
+      SDDM_UNROLL for (int k = 1; k < K; ++k) v[k] = span.load(pull(k));
+      v[K] = x - pivot;
+      return v;
+    };
+  }
+
+  template <class Sweeps>
+  SDDM_INLINE Fit fit(const Block& block, Sweeps sweeps) const {
+    const Real pivot = Walker::read(in(a.x) + block.first(), block.width);
+    return fit_normals<Walker, K>(block, pivot, a.form == kMoments, values(pivot), sweeps);
   }
 
   // Inner products are taken after projecting: the shortcut through raw sums cancels badly.
-  SDDM_INLINE Array<Real, kTotals<K>> measure(const Block& block, const Fit& n) const {
+  template <class Sweeps>
+  SDDM_INLINE Array<Real, kTotals<K>> measure(const Block& block, const Fit& n,
+                                              Sweeps sweeps) const {
     const auto gram = Walker::template sum<kPairs<K>>(block, [&](auto span) SDDM_LAMBDA {
-      const Vec x = span.load(in(a.x)), u = n.centre.remove(x);
-      auto v = vectors(span, x);
+      auto v = sweeps.again(span, values(n.centre.pivot));
+      const Vec u = v[K] - n.centre.offset;
       Array<Vec, kPairs<K>> products;
       SDDM_UNROLL for (int i = 0; i < K; ++i) {
         v[i] = n.tangent(i, v[i], u);
@@ -127,21 +137,25 @@ struct PlaneStep {
     return totals;
   }
 
-  // The restriction discards the block's mean, so the update is parked in `out` without it.
-  template <class Draw>
-  SDDM_INLINE void advance(const Block& block, int64_t index, const Fit& n,
-                           const Array<float, K>& factors, Draw draw) const {
+  // The restriction discards the block's mean, so the update waits in `parking` without it. All the
+  // tangents' radial parts are taken off in one go.
+  template <class Noise, class Parking>
+  SDDM_INLINE void advance(const Block& block, int64_t index, const Fit& n, Array<float, K> factors,
+                           Noise normals, Parking parking) const {
+    Real radial = Real{} + c.keep_x;
+    SDDM_UNROLL for (int k = 0; k < K; ++k) radial = radial - n.slope[k] * factors[k];
+    factors[0] += c.keep_normal;
     const auto sums = Walker::template sum<1>(block, [&](auto span) SDDM_LAMBDA {
-      const Vec x = span.load(in(a.x)), u = n.centre.remove(x);
-      const auto v = vectors(span, x);
-      Vec y = unguided(span, u, v[0] - n.mean[0], draw);
-      SDDM_UNROLL for (int k = 0; k < K; ++k) y = y + n.tangent(k, v[k], u) * factors[k];
-      span.store(out(), y);
+      const auto v = values(n.centre.mean())(span);
+      Vec y = v[K] * radial;
+      SDDM_UNROLL for (int k = 0; k < K; ++k) y = y + (v[k] - n.mean[k]) * factors[k];
+      y = noised(span, y, normals);
+      span.store(parking, y);
       return Array<Vec, 1>{y};
     });
     const int64_t at = plane * a.grid.rows * a.grid.columns + index;
     const Real mean = Walker::read(a.source_mean + at, 1), std = Walker::read(a.source_std + at, 1);
-    restrict_block<Walker>(block, out(), Centre<Real>{{}, sums[0] / float(block.count())},
+    restrict_block<Walker>(block, parking, Centre<Real>{{}, sums[0] / float(block.count())},
                            a.form == kMoments, mean * c.mean_scale,
                            root(std * std * c.variance_scale + c.variance_floor), out());
   }

@@ -8,7 +8,6 @@ inline void block_moments(const MomentsArgs& a, const Launch& launch) {
   for_each_block(a.grid, launch,
                  [a](auto walker, const Block block, int64_t offset, int64_t index) {
                    const float* x = floats(a.x) + offset;
-                   walker.prefetch_next_band(block, x);
                    const auto centre = centre_of<decltype(walker)>(block, x);
                    walker.write(a.mean + index, centre.mean());
                    walker.write(a.std + index, std_of<decltype(walker)>(block, x, centre));

@@ -8,10 +8,6 @@ inline void project(const ProjectArgs& a, const Launch& launch) {
   for_each_block(a.grid, launch, [a](auto walker, const Block block, int64_t offset, int64_t) {
     const float *x = floats(a.x) + offset, *v = floats(a.v) + offset;
     float *tangent = floats(a.tangent) + offset, *normal = floats(a.normal) + offset;
-    walker.prefetch_next_band(block, x);
-    walker.prefetch_next_band(block, v);
-    walker.prefetch_next_band(block, tangent);
-    walker.prefetch_next_band(block, normal);
     project_block<decltype(walker)>(block, x, v, tangent, normal);
   });
 }

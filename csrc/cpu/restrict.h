@@ -9,8 +9,6 @@ inline void restrict_blocks(const RestrictArgs& a, const Launch& launch) {
                  [a](auto walker, const Block block, int64_t offset, int64_t index) {
                    const float* x = floats(a.x) + offset;
                    float* out = floats(a.out) + offset;
-                   walker.prefetch_next_band(block, x);
-                   walker.prefetch_next_band(block, out);
                    restrict_block<decltype(walker)>(block, x, centre_of<decltype(walker)>(block, x),
                                                     true, walker.read(a.mean + index, 1),
                                                     walker.read(a.std + index, 1), out);

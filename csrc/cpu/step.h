@@ -10,9 +10,9 @@ namespace sddm::SDDM_TARGET {
 // Philox wants long runs, so a run's normals are drawn ahead, into the output.
 template <class Step>
 SDDM_INLINE auto draw_normals(const Step& step, int64_t first, int64_t count) {
-  float* out = step.out();
-  if (step.a.keys) fill_normals(step.stream(), out, first, first + count);
-  return [out](auto span) SDDM_LAMBDA { return span.load(out); };
+  if (step.a.keys) fill_normals(step.stream(), step.out(), first, first + count);
+  const float* normals = step.a.noise ? step.in(step.a.noise) : step.out();
+  return [normals](auto span) SDDM_LAMBDA { return span.load(normals); };
 }
 
 inline void plain_plane(const StepArgs a, int64_t plane) {
@@ -25,22 +25,22 @@ inline void plain_plane(const StepArgs a, int64_t plane) {
   }
 }
 
+// More vectors fill the registers by themselves.
+template <int K>
+constexpr int kStepAbreast = K <= 2 ? kRegisters / 8 : 1;
+
 // `fits` has room for every block's Normals.
 template <int K>
-void guided_plane(const StepArgs a, int64_t plane, Normals<float, K>* fits) {
-  constexpr int G = K <= 2 ? kAbreast : 1;  // more vectors fill the registers by themselves
+void guided_plane(const StepArgs a, int64_t plane, Normals<float, K>* fits, const Stash stash) {
+  constexpr int G = kStepAbreast<K>;
   const Grid& g = a.grid;
   double totals[kTotals<K>] = {};
   for (int64_t row = 0; row < g.rows; ++row) {
     walk_band<G>(g, row, [&](auto walker, const Block block, int64_t column) {
       const PlaneStep<decltype(walker), float, K> step(a, plane);
-      walker.prefetch_next_band(block, step.in(a.x));
-      walker.prefetch_next_band(block, step.in(a.output));
-      for (int k = 0; k < a.pull_count; ++k)
-        walker.prefetch_next_band(block, step.in(a.pulls.at[k]));
-      const auto fit = step.fit(block);
+      const auto fit = step.fit(block, stash);
       std::memcpy(fits + row * g.columns + column, &fit, sizeof(fit));
-      const auto sums = step.measure(block, fit);
+      const auto sums = step.measure(block, fit, stash);
       for (int i = 0; i < kTotals<K>; ++i)
         for (const float sum : sums[i].at) totals[i] += sum;
     });
@@ -53,24 +53,27 @@ void guided_plane(const StepArgs a, int64_t plane, Normals<float, K>* fits) {
         draw_normals(PlaneStep<Walker<1>, float, K>(a, plane), band.first(), band.height * g.width);
     walk_band<G>(g, row, [&](auto walker, const Block block, int64_t column) {
       const PlaneStep<decltype(walker), float, K> step(a, plane);
-      if (a.noise) walker.prefetch_next_band(block, step.in(a.noise));
-      walker.prefetch_next_band(block, step.out());
       typename decltype(step)::Fit fit;
       std::memcpy(&fit, fits + row * g.columns + column, sizeof(fit));
-      step.advance(block, row * g.columns + column, fit, Array<float, K>(factors), draw);
+      step.advance(block, row * g.columns + column, fit, factors, draw, stash);
     });
   }
 }
 
 inline void step(const StepArgs& a, const Launch& launch) {
-  const int64_t planes = a.grid.images * a.grid.channels;
+  const Grid& g = a.grid;
+  const int64_t planes = g.images * g.channels;
   if (a.form == kNoManifold)
     return parallel_for(planes, launch.threads, [&](int64_t i, int64_t) { plain_plane(a, i); });
   with_vector_count(a.pull_count, [&](auto count) {
     constexpr int K = decltype(count)::value;
-    const Buffer<Normals<float, K>> fits(a.grid.rows * a.grid.columns, launch.threads);
+    const Buffer<Normals<float, K>> fits(g.rows * g.columns, launch.threads);
+    const int64_t spans =
+        ceil_div(g.height, g.rows) * ceil_div(ceil_div(g.width, g.columns), kLanes);
+    const Buffer<Vec> stashes(spans * (K + 1) * smaller<int64_t>(kStepAbreast<K>, g.columns),
+                              launch.threads);
     parallel_for(planes, launch.threads, [&](int64_t plane, int64_t worker) {
-      guided_plane<K>(a, plane, fits.slice(worker));
+      guided_plane<K>(a, plane, fits.slice(worker), {stashes.slice(worker)});
     });
   });
 }

@@ -10,10 +10,49 @@
 
 namespace sddm::SDDM_TARGET {
 
+// Keeps what a block's first sweep computed, in the order of the walk. A block's rows lie so far
+// apart in a plane that they push one another out of the first-level cache.
+struct Stash {
+  Vec* memory;
+
+  // Vector by vector: GCC copies a whole struct in narrow pieces, which stalls the wide loads.
+  template <int G>
+  SDDM_INLINE Pack<Vec, G> get(int64_t index) const {
+    Pack<Vec, G> x;
+    SDDM_UNROLL for (int i = 0; i < G; ++i) x.at[i] = memory[index * G + i];
+    return x;
+  }
+  template <int G>
+  SDDM_INLINE void put(int64_t index, const Pack<Vec, G>& x) const {
+    SDDM_UNROLL for (int i = 0; i < G; ++i) memory[index * G + i] = x.at[i];
+  }
+
+  template <class Span, class F>
+  SDDM_INLINE auto first(Span span, F f) const {
+    const auto v = f(span);
+    SDDM_UNROLL for (int n = 0; n < v.kSize; ++n) put(span.order * v.kSize + n, v[n]);
+    return v;
+  }
+  template <class Span, class F>
+  SDDM_INLINE auto again(Span span, F f) const {
+    decltype(f(span)) v;
+    SDDM_UNROLL for (int n = 0; n < v.kSize; ++n) v[n] =
+        get<Span::kBlocks>(span.order * v.kSize + n);
+    return v;
+  }
+};
+
 template <int G, bool kFull>
 struct Span {
-  int64_t at, count, apart;
+  static constexpr int kBlocks = G;
+  int64_t at, count, apart, order;
 
+  SDDM_INLINE Pack<Vec, G> inside(const Pack<Vec, G>& x) const {
+    if (kFull) return x;
+    return mapped([lanes = first_lanes(count)](Vec v) SDDM_LAMBDA { return keep(lanes, v); }, x);
+  }
+  SDDM_INLINE Pack<Vec, G> load(Stash stash) const { return stash.get<G>(order); }
+  SDDM_INLINE void store(Stash stash, const Pack<Vec, G>& x) const { stash.put(order, x); }
   SDDM_INLINE Pack<Vec, G> load(const float* plane) const {
     Pack<Vec, G> x;
     SDDM_UNROLL for (int i = 0; i < G; ++i) {
@@ -44,7 +83,8 @@ template <int G>
 struct Walker {
   using Vec = Pack<SDDM_TARGET::Vec, G>;
   using Real = Pack<float, G>;
-  static constexpr int64_t kChunk = 64;  // vectors summed in float before they join a double
+  // So many rows, of so many vectors, are summed in float before they join a double.
+  static constexpr int64_t kChunk = 32, kStrips = 4;
 
   static SDDM_INLINE Real read(const float* p, int64_t stride) {
     Real values;
@@ -66,10 +106,11 @@ struct Walker {
     const int64_t count = b.width - left, stride = b.stride, apart = b.width;
     const int64_t first = b.first() + top * stride + left;
     const int64_t end = first + smaller(kChunk, b.height - top) * stride;
+    int64_t order = left / kLanes * b.height + top;
     if (count >= kLanes) {
-      for (int64_t at = first; at < end; at += stride) f(Span<G, true>{at, kLanes, apart});
+      for (int64_t at = first; at < end; at += stride) f(Span<G, true>{at, kLanes, apart, order++});
     } else {
-      for (int64_t at = first; at < end; at += stride) f(Span<G, false>{at, count, apart});
+      for (int64_t at = first; at < end; at += stride) f(Span<G, false>{at, count, apart, order++});
     }
   }
 
@@ -83,16 +124,17 @@ struct Walker {
   static SDDM_INLINE Array<Real, N> sum(const Block& b, F f) {
     double whole[N][G] = {};
     for (int64_t top = 0; top < b.height; top += kChunk) {
-      for (int64_t left = 0; left < b.width; left += kLanes) {
+      for (int64_t from = 0; from < b.width; from += kStrips * kLanes) {
         Array<Vec, N> sums{};
-        strip(b, left, top, [&](auto span) SDDM_LAMBDA {
-          const Array<Vec, N> terms = f(span);
-          SDDM_UNROLL for (int n = 0; n < N; ++n) sums[n] = sums[n] + terms[n];
-        });
-        const Ints inside = first_lanes(b.width - left);
+        for (int64_t left = from; left < smaller(b.width, from + kStrips * kLanes);
+             left += kLanes) {
+          strip(b, left, top, [&](auto span) SDDM_LAMBDA {
+            const Array<Vec, N> terms = f(span);
+            SDDM_UNROLL for (int n = 0; n < N; ++n) sums[n] = sums[n] + span.inside(terms[n]);
+          });
+        }
         SDDM_UNROLL for (int n = 0; n < N; ++n) {
-          const Vec kept = mapped([=](auto v) SDDM_LAMBDA { return keep(inside, v); }, sums[n]);
-          const auto each = totals<G>(kept.at);
+          const auto each = totals<G>(sums[n].at);
           SDDM_UNROLL for (int i = 0; i < G; ++i) whole[n][i] += each[i];
         }
       }
@@ -103,19 +145,9 @@ struct Walker {
     }
     return result;
   }
-
-  // Blocks are walked downwards, which the hardware prefetcher cannot follow. They therefore fetch
-  // their share of the next row of blocks, in memory order.
-  static SDDM_INLINE void prefetch_next_band(const Block& b, const float* plane) {
-    const auto first = reinterpret_cast<std::uintptr_t>(plane) +
-                       4 * ((b.top + b.height) * b.stride + b.left * b.height);
-    for (int64_t i = 0; i < smaller<int64_t>(G * b.count(), 4096); i += 64)
-      SDDM_UNROLL for (int line = 0; line < 4; ++line)
-          __builtin_prefetch(reinterpret_cast<const void*>(first + 4 * i + 64 * line), 0, 2);
-  }
 };
 
-constexpr int kAbreast = kRegisters / 8;
+constexpr int kAbreast = 4;
 
 // Calls body(walker, first block, its column) along a row of blocks.
 template <int G = kAbreast, class Body>

@@ -14,7 +14,9 @@ constexpr int kStepThreads = K <= 2 ? 512 : 256;
 template <class Step>
 SDDM_INLINE auto drawing(const Step& step) {
   const NoiseStream stream = step.a.keys ? step.stream() : NoiseStream{};
-  return [stream](auto span) { return span_normals(stream, span); };
+  return [stream, &step](auto span) {
+    return step.a.noise ? span.load(step.in(step.a.noise)) : span_normals(stream, span);
+  };
 }
 
 template <class T>
@@ -40,7 +42,7 @@ __global__ void __launch_bounds__(kStepThreads<K>, 1)
     for (int i = 0; leader && i < kTotals<K>; ++i) totals[warp][i] = 0;
     for (int index = warp; index < blocks; index += kWarps) {
       const Block block = block_at(g, index / columns, index % columns);
-      const auto sums = step.measure(block, step.fit(block));
+      const auto sums = step.measure(block, step.fit(block, Recompute{}), Recompute{});
       SDDM_UNROLL for (int i = 0; i < kTotals<K>; ++i) if (leader) totals[warp][i] += sums[i];
     }
     __syncthreads();
@@ -54,7 +56,7 @@ __global__ void __launch_bounds__(kStepThreads<K>, 1)
     // Backwards: the blocks that were read last are the likeliest to be in cache.
     for (int index = blocks - 1 - warp; index >= 0; index -= kWarps) {
       const Block block = block_at(g, index / columns, index % columns);
-      step.advance(block, index, step.fit(block), factors, drawing(step));
+      step.advance(block, index, step.fit(block, Recompute{}), factors, drawing(step), step.out());
     }
   }
 }

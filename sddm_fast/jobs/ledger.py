@@ -74,8 +74,8 @@ class Ledger:
             name = path.relative_to(self.job.out).as_posix()
             if path.exists() and self.results.get(name) != entry.digest:
                 raise InputError(
-                    f"{path} exists, and was not made from {entry.source.paths[0]} as it is now: "
-                    "move it away, or use another --out"
+                    f"{path} exists, and was not made from {entry.source.paths[0]} as it is now, "
+                    "with these steps: move it away, or use another --out"
                 )
             self.results[name] = entry.digest
         if self.is_finished(entry):

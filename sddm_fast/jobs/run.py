@@ -99,24 +99,20 @@ def _plan(
         try:
             stack = open_source(source, options)
             if stack.shape not in plans:
-                plans[stack.shape] = plan_for(model, settings, stack.shape[1:])
-            entry = Entry(source, stack, file_digest(source.paths, (job.key, job.layout)), [])
+                plans[stack.shape] = plan_for(model, settings, stack.shape[1:]).outline()
+            # With the outline in it, a change of defaults cannot mix two kinds of result.
+            digest = file_digest(source.paths, (job.key, job.layout, plans[stack.shape]))
+            entry = Entry(source, stack, digest, [])
         except InputError as error:
             named = any(str(path) in str(error) for path in source.paths)
             work.failures.append(str(error) if named else f"{source.paths[0]}: {error}")
             continue
         ledger.enter(entry)
         work.entries.append(entry)
-    work.calls = max((len(plan.visits) for plan in plans.values()), default=0)
+    work.calls = max((len(plan["timesteps"]) for plan in plans.values()), default=0)
     if work.entries:
         facts["plans"] = [
-            {
-                "shape": shape,
-                "grid": plan.grid,
-                "timesteps": [visit.here.t for visit in plan.visits],
-                "guided": sum(v.guided for v in plan.visits),
-            }
-            for shape, plan in islice(plans.items(), _SHEET_IMAGES)
+            {"shape": shape, **plan} for shape, plan in islice(plans.items(), _SHEET_IMAGES)
         ]
         ledger.save(**facts)
     return work

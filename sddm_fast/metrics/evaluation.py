@@ -138,7 +138,7 @@ class Evaluation:
                     ours, (saved["mu"], saved["sigma"])
                 )
                 self.notes.append(f"no {kernel_name}: {target} holds a mean and covariance alone")
-        if save:
+        if save and saved:
             with replacing(save) as path, path.open("wb") as file:
                 np.savez(file, **saved | {"sddm_fast_statistics": STATISTICS_VERSION})  # type: ignore[arg-type]
 

@@ -34,7 +34,7 @@ def images(name: str, x: Tensor) -> None:
 
 def shaped(name: str, tensor: Tensor, shape: Sequence[int], x: Tensor) -> None:
     floating(name, tensor)
-    if tuple(tensor.shape) != tuple(shape) or tensor.device != x.device:
+    if tensor.shape != tuple(shape) or tensor.device != x.device:
         raise InputError(
             f"{name} must be {tuple(shape)} on {x.device}, "
             f"not {tuple(tensor.shape)} on {tensor.device}"

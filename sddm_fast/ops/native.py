@@ -22,7 +22,9 @@ def _address(value: Any) -> Any:
 
 def plain(x: Tensor | None, dtype: torch.dtype = torch.float32) -> Any:
     """x as a contiguous array of that type; no copy if it is one already."""
-    return None if x is None else x.to(dtype).resolve_neg().contiguous()
+    if x is None or (x.dtype is dtype and x.is_contiguous() and not x.is_neg()):
+        return x
+    return x.to(dtype).resolve_neg().contiguous()
 
 
 class Native:

@@ -51,7 +51,8 @@ def philox_normal(
 ) -> Tensor:
     """Standard normals of shape (len(keys), C, H, W), in float32, on the keys' device."""
     check_stream(keys, timestep, stream)
-    if len(shape) != 3 or min(shape) < 1 or shape[1] * shape[2] > checks.MAX_PLANE:
+    whole = len(shape) == 3 and all(hasattr(side, "__index__") for side in shape)
+    if not whole or min(shape) < 1 or shape[1] * shape[2] > checks.MAX_PLANE:
         raise InputError(f"shape must be (channels, height, width), not {tuple(shape)}")
     backend = backends.choose(backend, keys.device, torch.float32)
     if backend == "reference":

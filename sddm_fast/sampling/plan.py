@@ -41,6 +41,16 @@ class Plan:
     grid: tuple[int, int]
     visits: list[Visit]
 
+    def outline(self) -> dict[str, Any]:
+        """What the defaults came to, in exact values."""
+        s = self.settings
+        return {
+            "grid": [int(count) for count in self.grid],
+            "timesteps": [visit.here.t for visit in self.visits],
+            "guided": sum(visit.guided for visit in self.visits),
+            "update": {"eta": float(s.eta or 0), "variance": s.variance, "order": s.order},
+        }
+
 
 def _timestep_at(abar: np.ndarray, snr: float) -> int:
     return int(np.abs(np.log(abar / (1 - abar) / snr)).argmin())

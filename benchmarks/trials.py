@@ -1,0 +1,76 @@
+"""What the experiments share. Every stage keeps its result, so a repeated command does the rest."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sddm_fast.errors import InputError
+from sddm_fast.io.atomic import read_json, replacing, write_json
+from sddm_fast.io.collection import Collection
+from sddm_fast.io.images import ReadOptions
+from sddm_fast.io.terminal import say
+from sddm_fast.jobs.job import Job
+from sddm_fast.jobs.run import run_job
+from sddm_fast.metrics.score import Score
+from sddm_fast.training.options import TrainOptions
+from sddm_fast.training.trainer import Trainer
+
+Scores = dict[str, Score]
+
+
+def translated(
+    out: Path, name: str, source: Path, model: str, settings: Mapping[str, Any], **job: Any
+) -> Path:
+    """The folder of one setting's results."""
+    folder = out / re.sub(r"[^\w.]+", "-", name).strip("-")
+    say(f"{name}:")
+    if failures := run_job(Job([source], model, folder, dict(settings), **job)):
+        raise InputError(failures[0])
+    return folder
+
+
+def network_calls(folder: Path) -> int:
+    return len(read_json(folder / "report" / "run.json")["plans"][0]["timesteps"])
+
+
+def scored(folder: Path, compute: Callable[[], Scores], needs: str) -> Scores:
+    path = folder / "report" / "scores.json"
+    if not path.exists() or needs not in read_json(path):
+        write_json(path, compute())
+    return {name: Score(*values) for name, values in read_json(path).items()}
+
+
+def kept_array(path: Path, compute: Callable[[], np.ndarray]) -> Path:
+    if not path.exists():
+        values = compute()
+        with replacing(path) as temporary:
+            np.save(temporary, values)
+    return path
+
+
+def trained(out: Path, target: Path, **options: Any) -> str:
+    Trainer(TrainOptions(target, out, **options)).run()
+    return str(out)
+
+
+def read_images(path: Path, count: int | None = None) -> list[np.ndarray]:
+    images = Collection(path, ReadOptions())
+    return [images.read(index)[0] for index in range(len(images))[:count]]
+
+
+def with_interval(score: Score, digits: int = 3) -> str:
+    return f"{score.value:.{digits}f} ± {(score.high - score.low) / 2:.{digits}f}"
+
+
+def write_table(path: Path, rows: Mapping[str, Mapping[str, object]], caption: str) -> None:
+    """Prints a Markdown table, and saves it."""
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    lines = [["", *columns], ["---"] * (1 + len(columns))]
+    lines += [[name, *(str(row.get(c, "")) for c in columns)] for name, row in rows.items()]
+    text = "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{caption}\n"
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+    say(text)
