@@ -10,6 +10,7 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+ROOT = Path(__file__).resolve().parent
 NO_COMPILER = """
 sddm_fast needs a C++17 compiler (GCC or Clang) to build its kernels, and found none.
 Install one (Debian, Ubuntu: apt install g++; macOS: xcode-select --install), or set
@@ -25,7 +26,7 @@ class CMakeBuild(build_ext):
         target = Path(self.get_ext_fullpath(extension.name)).resolve()
         configure = [
             *("cmake", "--fresh", "-G", "Ninja", "-B", self.build_temp),
-            *("-S", str(Path(__file__).resolve().parent)),
+            *("-S", str(ROOT)),
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={target.parent}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-DPYBIND11_INCLUDE={pybind11.get_include()}",
@@ -33,6 +34,11 @@ class CMakeBuild(build_ext):
         ]
         subprocess.run(configure, check=True)
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
+        # In a checkout, `python -m sddm_fast` imports the source, so that needs the kernels too.
+        beside_source = ROOT / "sddm_fast" / target.name
+        if beside_source != target:
+            beside_source.unlink(missing_ok=True)  # a running process may have it mapped
+            shutil.copy(target, beside_source)
 
 
 kernels = [] if os.environ.get("SDDM_FAST_NO_KERNELS") else [Extension("sddm_fast._native", [])]

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sddm_fast.models.loading import load_model
     from sddm_fast.sampling.translate import translate
 
+__version__ = "0.1.0"
 __all__ = ["InputError", "load_model", "ops", "translate"]
 
 _HOMES = {"load_model": "models.loading", "translate": "sampling.translate"}

@@ -30,3 +30,25 @@ def survey_model(tmp_path_factory):
     stretch = Stretch((0.0,), (2.0,), (0.4, 0.6), 1000.0)
     folder = tmp_path_factory.mktemp("models") / "survey"
     return save_random_model(folder, channels=1, source=stretch, target=stretch, clip=None)
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    from sddm_fast import InputError, load_model
+
+    try:
+        load_model(name := "google/ddpm-cifar10-32")
+    except InputError as error:
+        pytest.skip(str(error))
+    return name
+
+
+@pytest.fixture(scope="session")
+def inception_weights(tmp_path_factory):
+    """Random weights stand in for the published ones."""
+    from pytorch_fid import inception
+
+    state = inception._inception_v3(num_classes=1008, aux_logits=False, weights=None).state_dict()
+    state |= {k: torch.nn.init.kaiming_normal_(v) for k, v in state.items() if v.ndim == 4}
+    torch.save(state, path := tmp_path_factory.mktemp("inception") / "weights.pth")
+    return path

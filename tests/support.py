@@ -16,7 +16,6 @@ from sddm_fast.models.unet import UNet
 
 ROOT = Path(__file__).parent.parent
 VECTORS = ROOT / "tests" / "vectors"
-HUB_MODEL = "google/ddpm-cifar10-32"
 
 
 def relative_error(found, wanted):

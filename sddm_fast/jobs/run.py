@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, replace
-from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from sddm_fast import __version__
 from sddm_fast.errors import InputError
 from sddm_fast.io.atomic import owning, write_json
 from sddm_fast.io.find import REPORT, Source, find_sources, group_bands, open_source
@@ -162,7 +162,7 @@ def run_job(
             config.source_channels, config.pictures, size, job.crop, job.key, job.layout
         )
         facts = {
-            "sddm_fast": version("sddm_fast"),
+            "sddm_fast": __version__,
             "model": job.model,
             "backend": backend,
             "device": str(model.device),

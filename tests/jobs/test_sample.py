@@ -181,3 +181,11 @@ def test_doctor_notices_a_wrong_backend(monkeypatch):
     assert "reference  ok" in cli("doctor")
     monkeypatch.setattr(native.BACKENDS["cpu"], "restrict", lambda x, *_: x.clone())
     assert "WRONG: restrict is off" in cli("doctor", code=1)
+
+
+def test_the_painting_demo_follows_its_paintings(tmp_path, hub_model):
+    assert "backend" in cli("sample", "--demo", "--out", tmp_path)
+    paintings = tmp_path / "report" / "paintings"
+    cli("evaluate", tmp_path, "--source", paintings, "--json", tmp_path / "scores.json")
+    scores = json.loads((tmp_path / "scores.json").read_text())
+    assert scores["count"] == 6 and 0.4 < scores["ssim"] < 0.9

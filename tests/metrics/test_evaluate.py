@@ -51,11 +51,8 @@ def test_without_inception_the_other_scores_remain(tmp_path, monkeypatch):
     assert (again["fd_dinov2"], again["kd_dinov2"]) == (found["fd_dinov2"], found["kd_dinov2"])
 
 
-def test_fid_uses_pytorch_fids_network_and_resizing(tmp_path):
-    """Random weights stand in for the published ones."""
-    state = inception._inception_v3(num_classes=1008, aux_logits=False, weights=None).state_dict()
-    state |= {k: torch.nn.init.kaiming_normal_(v) for k, v in state.items() if v.ndim == 4}
-    torch.save(state, tmp_path / "inception.pth")
+def test_fid_uses_pytorch_fids_network_and_resizing(tmp_path, inception_weights):
+    state = torch.load(inception_weights)
     ours = write_pictures(tmp_path / "ours", 2)
     with mock.patch.object(inception, "load_state_dict_from_url", return_value=state):
         theirs = fid_score.get_activations(
@@ -64,11 +61,6 @@ def test_fid_uses_pytorch_fids_network_and_resizing(tmp_path):
     sigma = np.cov(theirs, rowvar=False)
     np.savez(tmp_path / "real.npz", mu=theirs.mean(0) + 0.5, sigma=sigma)
     found = scores(
-        tmp_path,
-        ours,
-        "--target",
-        tmp_path / "real.npz",
-        "--inception-weights",
-        tmp_path / "inception.pth",
+        tmp_path, ours, "--target", tmp_path / "real.npz", "--inception-weights", inception_weights
     )[0]
     assert found["fid"] == pytest.approx(2048 * 0.25, rel=1e-3)

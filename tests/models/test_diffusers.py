@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support import HUB_MODEL, assert_close, cli
+from support import assert_close, cli
 
 from sddm_fast import InputError, load_model, ops, translate
 
@@ -43,13 +43,10 @@ def pipeline(**changes):
     )
 
 
-def test_the_hub_model_matches():
-    try:
-        models = [load_model(HUB_MODEL, backend=backend) for backend in ("reference", "auto")]
-    except InputError as error:
-        pytest.skip(str(error))
+def test_the_hub_model_matches(hub_model):
+    models = [load_model(hub_model, backend=backend) for backend in ("reference", "auto")]
     x, t = torch.randn(2, 3, 32, 32), torch.tensor([3, 700])
-    wanted = diffusers.UNet2DModel.from_pretrained(HUB_MODEL)(x, t).sample
+    wanted = diffusers.UNet2DModel.from_pretrained(hub_model)(x, t).sample
     for model in models:
         assert_close(model(x, t), wanted, 1e-4)
 

@@ -141,9 +141,8 @@ def mix_kernel(
 
 
 @triton.jit
-def _unguided(
-    x: tl.tensor,
-    drift: tl.tensor,
+def _noised(
+    y: tl.tensor,
     row: tl.tensor,
     noise: tl.tensor,
     variance: tl.tensor,
@@ -153,8 +152,7 @@ def _unguided(
     mask: tl.tensor,
     G: tl.constexpr,
 ) -> tl.tensor:
-    """`noise` points at normals, or at Philox keys."""
-    y = x * tl.load(row + KEEP_X) + drift * tl.load(row + KEEP_NORMAL)
+    """y + sigma * z. The noise is a pointer to normals, or to Philox keys."""
     if noise is not None:
         if noise.dtype.element_ty == tl.int64:
             pixel = (at - plane * (G.height * G.width)).to(tl.int32)
@@ -169,38 +167,14 @@ def _unguided(
 
 
 @triton.jit
-def _update(
-    x: tl.tensor,
-    vectors: tl.tuple,
-    row: tl.tensor,
-    noise: tl.tensor,
-    variance: tl.tensor,
-    channels: tl.tensor,
-    factors: tl.tensor,
-    centre: tl.tuple,
-    fits: tl.tuple,
-    plane: tl.tensor,
-    at: tl.tensor,
-    mask: tl.tensor,
-    G: tl.constexpr,
-) -> tl.tensor:
-    """The update less the means of x and the drift, which the restriction would discard."""
-    drift = _drift((x, vectors[0], row), at, mask) - fits[0][0]
-    y = _unguided(
-        centred(read(x, at, mask), centre),
-        drift,
-        row,
-        noise,
-        variance,
-        channels,
-        plane,
-        at,
-        mask,
-        G,
-    )
+def _moved(terms: tl.tuple, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The update before its noise, less the means that the restriction would discard."""
+    x, vectors, row, factors, centre, fits = terms
+    y = centred(read(x, at, mask), centre) * tl.load(row + KEEP_X)
+    y += (_drift((x, vectors[0], row), at, mask) - fits[0][0]) * tl.load(row + KEEP_NORMAL)
     parts = _tangents(x, vectors, row, centre, fits, at, mask)
     for k in tl.static_range(len(vectors)):
-        y += parts[k] * tl.load(factors + plane * len(vectors) + k)
+        y += parts[k] * tl.load(factors + k)
     return y
 
 
@@ -222,78 +196,29 @@ def advance_kernel(
     # Backwards, so that it begins with the planes that measuring left in the L2 cache.
     plane, block = place(tl.num_programs(0) - 1 - tl.program_id(0), G)
     centre, _, fits = _fit(x, vectors, row, plane, block, RADIAL, G)
+    terms = (x, vectors, row, factors + plane * len(vectors), centre, fits)
     count = count_of(block, G)
     mean, gain = tl.zeros_like(count), tl.zeros_like(count) + 1
     for chunk in range(G.chunks):
         at, mask = pixels(plane, block, chunk, G)
-        mean += block_sum(
-            _update(
-                x,
-                vectors,
-                row,
-                noise,
-                variance,
-                channels,
-                factors,
-                centre,
-                fits,
-                plane,
-                at,
-                mask,
-                G,
-            ),
-            mask,
-        )
+        y = _noised(_moved(terms, at, mask), row, noise, variance, channels, plane, at, mask, G)
+        mean += block_sum(y, mask)
     mean /= count
     slot, real = slots(plane, block, G)
     if RADIAL:
         squares = tl.zeros_like(count)
         for chunk in range(G.chunks):
             at, mask = pixels(plane, block, chunk, G)
-            y = (
-                _update(
-                    x,
-                    vectors,
-                    row,
-                    noise,
-                    variance,
-                    channels,
-                    factors,
-                    centre,
-                    fits,
-                    plane,
-                    at,
-                    mask,
-                    G,
-                )
-                - mean
-            )
-            squares += block_sum(y * y, mask)
+            y = _noised(_moved(terms, at, mask), row, noise, variance, channels, plane, at, mask, G)
+            squares += block_sum((y - mean) * (y - mean), mask)
         std = read(source_std, slot, real)
         target = std * std * tl.load(row + VARIANCE_SCALE) + tl.load(row + VARIANCE_FLOOR)
         gain = tl.sqrt(target) / standard_deviation(squares, count)
     level = read(source_mean, slot, real) * tl.load(row + MEAN_SCALE)
     for chunk in range(G.chunks):
         at, mask = pixels(plane, block, chunk, G)
-        y = (
-            _update(
-                x,
-                vectors,
-                row,
-                noise,
-                variance,
-                channels,
-                factors,
-                centre,
-                fits,
-                plane,
-                at,
-                mask,
-                G,
-            )
-            - mean
-        )
-        tl.store(out + at, y * gain + level, mask)
+        y = _noised(_moved(terms, at, mask), row, noise, variance, channels, plane, at, mask, G)
+        tl.store(out + at, (y - mean) * gain + level, mask)
 
 
 @triton.jit
@@ -310,12 +235,9 @@ def plain_kernel(
     """The plane is one row, and a program takes a chunk of it."""
     plane = (tl.program_id(0) // G.chunks).to(tl.int64)
     at, mask = pixels(plane, tl.zeros((1, 1), tl.int32), tl.program_id(0) % G.chunks, G)
-    drift = _drift((x, output, row), at, mask)
-    tl.store(
-        out + at,
-        _unguided(read(x, at, mask), drift, row, noise, variance, channels, plane, at, mask, G),
-        mask,
-    )
+    y = read(x, at, mask) * tl.load(row + KEEP_X)
+    y += _drift((x, output, row), at, mask) * tl.load(row + KEEP_NORMAL)
+    tl.store(out + at, _noised(y, row, noise, variance, channels, plane, at, mask, G), mask)
 
 
 def step(
@@ -345,19 +267,8 @@ def step(
     statistics = row.new_empty((*x.shape[:2], 3 + count))
     launch(measure_kernel, g.programs(x), x, vectors, row, totals, radial, size, g, warps=warps)
     launch(mix_kernel, planes, totals, row, factors, statistics, g.tiles, min_norm, count, size)
-    targets = (mean.float(), std.float())
-    launch(
-        advance_kernel,
-        g.programs(x),
-        x,
-        vectors,
-        row,
-        *randomness,
-        factors,
-        *targets,
-        out,
-        radial,
-        g,
-        warps=warps,
-    )
+    # Uneven blocks take a Philox call a pixel, and ptxas would sooner spill than pass 128.
+    registers = None if g.in_fours else 168
+    rest = (*randomness, factors, mean.float(), std.float(), out, radial, g)
+    launch(advance_kernel, g.programs(x), x, vectors, row, *rest, warps=warps, maxnreg=registers)
     return out, statistics
