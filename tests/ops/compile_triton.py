@@ -1,6 +1,6 @@
 """Compiles every Triton kernel at the usual sizes with no GPU, and prints what came of it as JSON.
 
-It runs the real launchers on tensors without storage, and compiles what they would launch.
+It runs our launchers and Triton's own on tensors without storage, and stops short of the launch.
 """
 
 import json
@@ -13,42 +13,12 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from sddm_fast.ops import triton as kernels
 from sddm_fast.ops.constants import MOMENTS, NO_MANIFOLD
 
-TYPES = {
-    torch.float32: "fp32",
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.float64: "fp64",
-    torch.int64: "i64",
-}
 
-
-def compile_launch(kernel, arguments, capability, options):
-    constants, aligned = {}, {}
-
-    def describe(value, path, constant=False):
-        if constant or value is None:
-            constants[path] = value
-            return "constexpr"
-        if isinstance(value, tuple):
-            return tuple(describe(entry, (*path, i)) for i, entry in enumerate(value))
-        if isinstance(value, torch.Tensor):
-            aligned[path] = [["tt.divisibility", 16]]
-            return "*" + TYPES[value.dtype]
-        if isinstance(value, int) and value % 16 == 0:
-            aligned[path] = [["tt.divisibility", 16]]
-        return "fp32" if isinstance(value, float) else "i32"
-
-    signature = {
-        p.name: describe(value, (p.num,), p.is_constexpr)
-        for p, value in zip(kernel.params, arguments, strict=True)
-    }
-    source = ASTSource(kernel, signature, constants, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+def describe(compiled, dtype):
     ptx = compiled.asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
         with open(f"{folder}/kernel.ptx", "w") as file:
@@ -57,8 +27,8 @@ def compile_launch(kernel, arguments, capability, options):
         command = [triton.knobs.nvidia.ptxas.path, "-v", f"-arch={target}", "kernel.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     return {
-        "kernel": kernel.__name__,
-        "type": TYPES[arguments[0].dtype],
+        "kernel": compiled.name,
+        "type": str(dtype).removeprefix("torch."),
         "spills": sum(map(int, re.findall(r"(\d+) bytes spill", log))),
         "registers": int(re.search(r"Used (\d+) registers", log)[1]),
         "shared": compiled.metadata.shared,
@@ -87,6 +57,12 @@ def launch_everything():
     kernels.feature_pull(x, empty(64, 3, 3, 3), empty(64), features, features)
     kernels.min_norm(empty(12, 8, 8))
     kernels.philox_normal(keys, (3, 256, 256), 7, 2)
+    # Triton turns an argument that equals 1 into a constant.
+    grey, key = empty(1, 1, 32, 32), empty(1, dtype=torch.int64)
+    kernels.step(grey, grey, [], *[empty(1, 1, 8, 8)] * 2, row, None, key, None, MOMENTS, True)
+    kernels.philox_normal(key, (1, 32, 32), 1, 1)
+    kernels.min_norm(empty(1, 1, 1))
+    kernels.feature_pull(grey, empty(64, 1, 3, 3), empty(64), *[empty(1, 64, 8, 8)] * 2)
     # A five-band stamp, whose blocks are uneven.
     x, mean, features = empty(4, 5, 102, 102), empty(4, 5, 13, 13), empty(4, 64, 13, 13)
     kernels.step(x, x, [x], mean, mean, row, None, keys, None, MOMENTS, True)
@@ -94,11 +70,14 @@ def launch_everything():
 
 
 if __name__ == "__main__":
-    results = []
+    target, results, run = GPUTarget("cuda", int(sys.argv[1]), 32), [], triton.JITFunction.run
+    driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: target)
+    triton.runtime.driver.set_active(driver)
 
-    def run(kernel, *arguments, grid, warmup, **options):
-        results.append(compile_launch(kernel, arguments, int(sys.argv[1]), options))
+    def compile_only(kernel, *arguments, **options):
+        compiled = run(kernel, *arguments, **options | {"warmup": True})
+        results.append(describe(compiled, arguments[0].dtype))
 
-    with mock.patch.object(triton.JITFunction, "run", run):
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
         launch_everything()
     print(json.dumps(results))

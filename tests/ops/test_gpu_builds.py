@@ -39,7 +39,7 @@ def test_triton_kernels_compile_without_spills():
         ] == []
         wide = {(r["kernel"], r["type"]) for r in results if r["wide_loads"]}
         assert wide >= {
-            (f"{name}_kernel", t) for name in STREAMING for t in ("fp32", "fp16", "bf16")
+            (f"{name}_kernel", t) for name in STREAMING for t in ("float32", "float16", "bfloat16")
         }
 
 

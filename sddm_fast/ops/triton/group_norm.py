@@ -161,7 +161,7 @@ def part_gradients_kernel(
     x: tl.tensor, gradient: tl.tensor, tables: tl.tuple, sums: tl.tensor, P: tl.constexpr
 ) -> None:
     lanes = _lanes(tables, P)
-    of_gain = tl.zeros((P.tile_pixels, P.tile_channels), tl.float32)
+    of_gain = tl.zeros(_tile(0, P)[0].shape, tl.float32)
     of_shift = tl.zeros_like(of_gain)
     for tile in range(P.tiles):
         at, mask = _tile(tile, P)

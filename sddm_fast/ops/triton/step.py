@@ -105,7 +105,7 @@ def mix_kernel(
     row: tl.tensor,
     factors: tl.tensor,
     statistics: tl.tensor,
-    tiles: tl.tensor,
+    TILES: tl.constexpr,
     MIN_NORM: tl.constexpr,
     K: tl.constexpr,
     SIZE: tl.constexpr,
@@ -113,12 +113,12 @@ def mix_kernel(
     plane, k = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
     gram, normal = tl.zeros((SIZE, SIZE), tl.float64), tl.zeros((SIZE,), tl.float64)
     AT_ONCE: tl.constexpr = 256 // (SIZE * SIZE)
-    for first in range(0, tiles, AT_ONCE):
+    for first in range(0, TILES, AT_ONCE):
         tile = first + tl.arange(0, AT_ONCE)[:, None]
-        line = totals + (plane * tiles + tile) * (SIZE * SIZE + SIZE) + k[None, :]
+        line = totals + (plane * TILES + tile) * (SIZE * SIZE + SIZE) + k[None, :]
         cells = line[:, None, :] + k[None, :, None] * SIZE
-        gram += tl.sum(tl.load(cells, (tile < tiles)[:, :, None], 0.0).to(tl.float64), 0)
-        normal += tl.sum(tl.load(line + SIZE * SIZE, tile < tiles, 0.0).to(tl.float64), 0)
+        gram += tl.sum(tl.load(cells, (tile < TILES)[:, :, None], 0.0).to(tl.float64), 0)
+        normal += tl.sum(tl.load(line + SIZE * SIZE, tile < TILES, 0.0).to(tl.float64), 0)
 
     tangent = tl.sum(tl.where(k[:, None] == k[None, :], gram, 0.0), 1)
     drift = tl.sum(tl.where(k == 0, tangent, 0.0))
