@@ -57,10 +57,17 @@ SEARCH: Trials = {
     **_schedule(8, 2, 2),
     **_schedule(8, 2, 2, 2),
     **_schedule(8, 0, 2, 2),
+    **_schedule(8, 4, 2),
     **_schedule(8, 4, 2, 2),
+    **_schedule(6, 4, 2),
+    **_schedule(4, 4, 2),
     **_schedule(8, 2, 2, 2, start=0.22),
 }
-CALLS: Trials = {**LONG, "SDDM": {}, **{f"{steps} steps": {"steps": steps} for steps in (4, 6, 16)}}
+CALLS: Trials = {
+    **LONG,
+    "SDDM": {},
+    **{f"SDDM, {steps} steps": {"steps": steps} for steps in (4, 8, 16)},
+}
 # Each method's default, and one setting on either side of it.
 STRENGTHS: dict[str, Trials] = {
     method: {

@@ -144,9 +144,8 @@ def compare(out: Path, part: str, trials: Trials, sky: Path) -> None:
         rows[name] |= {column: with_interval(scores[key]) for column, key in COLUMNS.items()}
         if part == "ablations":
             rows[name]["PNI"] = f"{read_json(folder / 'report' / 'trace.json')['pni']:.3f}"
-        sheet[name.replace("conditional", "paired").replace(", on block ", ",\n")] = read_images(
-            folder / "sdss.npy", 8
-        )
+        label = name.replace(", ", "\n").replace("λ", "lambda").replace("η", "eta")
+        sheet[label] = read_images(folder / "sdss.npy", 8)
     count = baseline["rmse"].count
     write_table(out / f"{part}.md", rows, f"Medians of {count} stamps, with 95% intervals.")
     save_sheet(out / f"{part}.png", sheet | {"truth": read_images(sky / "cfhtls.npy", 8)}, False)
@@ -170,7 +169,7 @@ def by_band(out: Path, sky: Path) -> None:
 def real_stamps(out: Path, stamps: Path) -> None:
     """With no truth, each result is held to its own input."""
     rows, sheet = {}, {"SDSS": read_images(stamps, 16)}
-    for name, model in [("paired", PAIRED), ("SDDM", UNPAIRED)]:
+    for name, model in [("conditional", PAIRED), ("SDDM", UNPAIRED)]:
         results = translated(out / "real", name, stamps, model, {}) / stamps.name
         errors, sheet[name] = (
             photometry(results, stamps, None, 5).per_image,

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from sddm_fast.io.atomic import replacing
 from sddm_fast.io.pictures import to_pillow
 
-_CELL, _GAP, _LABEL, _COLUMNS = 128, 4, 64, 8
+_CELL, _GAP, _COLUMNS = 128, 4, 8
 
 
 def displayable(images: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -29,14 +29,16 @@ def save_sheet(path: Path, rows: Mapping[str, Sequence[np.ndarray]], pictures: b
     cases = [
         list(case) if pictures else displayable(case) for case in zip(*rows.values(), strict=True)
     ]
-    pitch = _CELL + _GAP
+    pitch, font = _CELL + _GAP, ImageFont.load_default(13)
+    lines = (line for label in rows for line in label.splitlines())
+    margin = round(max(map(font.getlength, lines))) + 3 * _GAP
     band = len(rows) * pitch + 2 * _GAP
-    size = (_LABEL + min(len(cases), _COLUMNS) * pitch, -(-len(cases) // _COLUMNS) * band - _GAP)
+    size = (margin + min(len(cases), _COLUMNS) * pitch, -(-len(cases) // _COLUMNS) * band - _GAP)
     sheet = Image.new("RGB", size, "white")
     for index, case in enumerate(cases):
         for row, (label, image) in enumerate(zip(rows, case, strict=True)):
             left, top = (
-                _LABEL + index % _COLUMNS * pitch,
+                margin + index % _COLUMNS * pitch,
                 _GAP + index // _COLUMNS * band + row * pitch,
             )
             picture = to_pillow(image if len(image) in (1, 3) else image[:1])
@@ -46,7 +48,7 @@ def save_sheet(path: Path, rows: Mapping[str, Sequence[np.ndarray]], pictures: b
             sheet.paste(picture.resize(sides, kernel), (left, top))
             if index % _COLUMNS == 0:
                 ImageDraw.Draw(sheet).text(
-                    (_GAP, top + _CELL // 2 - 6), label, fill="black", font_size=13
+                    (_GAP, top + _CELL // 2), label, "black", font, anchor="lm"
                 )
     with replacing(path) as temporary:
         sheet.save(temporary, "PNG")

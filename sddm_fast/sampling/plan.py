@@ -16,7 +16,9 @@ from sddm_fast.sampling.settings import Settings
 # The papers' T0 at 256 px (0.5 T, and ILVR's 0.2 T), as the linear schedule's signal-to-noise.
 _SNR_AT_256, _ILVR_SNR_AT_256 = 0.085, 1.93
 _START_SNR_SHARE = 0.1
-_PAIRED_STEPS = 25
+# One step per this share of T, and no fewer than so many; docs/results.md has the search.
+_STRIDE, _FEWEST_STEPS = 1 / 20, 6
+_PAIRED_STEPS, _PLAIN_STEPS = 25, 50
 
 
 class Level(NamedTuple):
@@ -80,11 +82,13 @@ def _with_defaults(s: Settings, model: Diffusion) -> Settings:
     sddm = s.method == "sddm" and not paired
     if paired and s.method not in ("sddm", "plain"):
         raise InputError(f"{s.method} is for unpaired models; a paired one needs no --method")
+    # The second order restores the texture that long steps lose; a larger variance does so itself.
+    few_steps = not (paper or paired or s.method == "plain") and s.variance in (None, "small")
     defaults: dict[str, Any] = {
         "eta": 1.0,
         "variance": "large" if paper else "small",
-        "order": 1,
-        "spacing": 1.0,
+        "order": 2 if few_steps else 1,
+        "spacing": 2.0 if paired else 1.0,  # the last steps set the sky's noise
         "manifold": "moments" if sddm else "none",
         "policy": 3 if sddm else 1,
         "refinements": 1 if s.policy == 2 else 4,
@@ -152,9 +156,9 @@ def _timesteps(s: Settings, abar: np.ndarray, side: int, paired: bool) -> tuple[
             start = total - 1
         if start < max(t0, 2):
             raise InputError(f"the start ({start}) must be at least 2, and not below t0 ({t0})")
-        steps = s.steps or min(
-            _PAIRED_STEPS if paired else max(round(start * 50 / total), 8), start + 1
-        )
+        usual = max(round(start / total / _STRIDE), _FEWEST_STEPS)
+        usual = _PAIRED_STEPS if paired else _PLAIN_STEPS if s.method == "plain" else usual
+        steps = s.steps or min(usual, start + 1)
         timesteps = subsequence(start, t0, steps, s.spacing or 1.0)
     if s.method in ("sddm", "ilvr") and not any(t >= t0 for t in timesteps[1:]):
         raise InputError(f"no step would be guided: t0 ({t0}) must lie below the start")

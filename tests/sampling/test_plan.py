@@ -27,7 +27,8 @@ def test_defaults_follow_the_shorter_side(side, t0, grid):
 
 
 def test_the_default_at_32_px_is_cheap():
-    assert len(plan().visits) <= 20
+    assert (len(plan().visits), len(plan((256, 256)).visits)) == (10, 18)
+    assert (plan().settings.order, plan(preset="paper").settings.order) == (2, 1)
 
 
 def test_the_paper_preset():
