@@ -239,12 +239,12 @@ def test_a_residual_model_adds_its_residual_to_the_upsampled_source(prediction, 
 
 def test_tiles_leave_no_seam():
     model, sizes = load_model("sdss-to-cfhtls"), []
-    y = model.encode(0.03 * torch.randn(1, 5, 70, 50) + 0.2 * sources(1, 5, (70, 50)).abs())
-    whole = translate(model, y, steps=4)
+    y = model.encode(0.03 * torch.randn(1, 5, 150, 140) + 0.2 * sources(1, 5, (150, 140)).abs())
+    whole = translate(model, y, steps=4, tile=300)
     model.network.register_forward_pre_hook(lambda _, args: sizes.append(max(args[0].shape[2:])))
-    tiled = translate(model, y, steps=4, tile=80)
-    assert max(sizes) == 80
-    assert (tiled - whole).abs().max() < 0.02  # the sky noise is about 0.25
+    tiled = translate(model, y, steps=4)
+    assert max(sizes) == 256
+    assert (tiled - whole).abs().max() < 0.01  # the sky noise is about 0.25
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
@@ -264,6 +264,6 @@ def test_the_learned_variance_lies_between_the_other_two():
     for value, fixed in [(-1, "small"), (1, "large")]:
         assert_close(
             translate(with_variance(value), y, variance="learned"),
-            translate(gaussian_eps, y, variance=fixed),
+            translate(gaussian_eps, y, variance=fixed, order=1),
             1e-4,
         )
