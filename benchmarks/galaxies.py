@@ -54,7 +54,7 @@ ABLATIONS: Trials = {
         "no energy": {"energies": []},
         "plain sum": {"combination": "sum"},
         **{f"policy {policy}": {"policy": policy} for policy in (1, 2)},
-        **{f"T0 = {t0}": {"t0": t0} for t0 in (0.1, 0.3)},
+        **{f"T0 = {t0}": {"t0": t0} for t0 in (0.4, 0.8)},
         **{f"grid {grid}": {"grid": grid} for grid in (8, 32)},
     }.items()
 }
