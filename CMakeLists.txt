@@ -58,5 +58,6 @@ if(CMAKE_CUDA_COMPILER)
   target_sources(_native PRIVATE csrc/cuda/kernels.cu)
   target_compile_definitions(_native PRIVATE SDDM_WITH_CUDA)
   # A static runtime lets the module load on a machine with no driver.
-  set_target_properties(_native PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
+  set_target_properties(_native PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static
+                                           CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 endif()

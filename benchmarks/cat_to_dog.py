@@ -138,7 +138,8 @@ class Study:
                 axes.set(xscale="log", xlabel="network calls", ylabel=key)
 
     def strengths(self, cats: Path, extractor: str) -> None:
-        rows = {"the cats themselves": {"KD": with_interval(self.scores(cats, cats)["KD"])}}
+        untouched = with_interval(self.scores(cats, cats)["KD"])
+        rows = {"the cats themselves": {"calls": "0", "SSIM": "1", "KD": untouched}}
         results = {}
         with plotting(self.out / "methods.png") as (axes,):
             for method, trials in STRENGTHS.items():

@@ -1,7 +1,6 @@
 """Options, and the table of ratios that ends a run."""
 
 import ctypes
-import platform
 from collections import defaultdict
 
 import pytest
@@ -43,6 +42,16 @@ _notes: list[str] = []
 
 def pytest_addoption(parser):
     parser.addoption("--toy", action="store_true", help="tiny sizes, to check that it all runs")
+    parser.addoption("--warm-heap", action="store_true", help="never give freed memory back")
+
+
+def pytest_configure(config):
+    # glibc hands freed memory back, and the next call pays for its page faults. The reference, with
+    # its many temporaries, pays most; this shows the ratios without that cost.
+    if config.getoption("--warm-heap"):
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 @pytest.fixture(scope="session")
@@ -53,17 +62,6 @@ def toy(request):
 @pytest.fixture(scope="session")
 def device():
     return torch.device(DEVICE)
-
-
-@pytest.fixture(scope="session")
-def warm_heap():
-    """Keeps freed memory in the process. Otherwise glibc hands it back now and then, and whichever
-    contender runs next pays for page faults; the reference, with its many temporaries, pays most.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 @pytest.fixture

@@ -18,7 +18,6 @@ KERNELS = ["triton", "cuda"] if torch.cuda.is_available() else ["cpu"]
 OPS = ["block_moments", "project", "restrict", "min_norm", "manifold_step", "feature_pull"]
 OPS += ["group_norm_silu"]
 STEP = {"abar_t": 0.3, "abar_s": 0.35, "ratios": [0.4]}
-pytestmark = pytest.mark.usefixtures("warm_heap")
 
 
 class Case(NamedTuple):

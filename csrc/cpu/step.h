@@ -31,16 +31,16 @@ constexpr int kStepAbreast = K <= 2 ? kRegisters / 8 : 1;
 
 // `fits` has room for every block's Normals.
 template <int K>
-void guided_plane(const StepArgs a, int64_t plane, Normals<float, K>* fits, const Stash stash) {
+void guided_plane(const StepArgs a, int64_t plane, Normals<float, K>* fits, Vec* stash) {
   constexpr int G = kStepAbreast<K>;
   const Grid& g = a.grid;
   double totals[kTotals<K>] = {};
   for (int64_t row = 0; row < g.rows; ++row) {
     walk_band<G>(g, row, [&](auto walker, const Block block, int64_t column) {
       const PlaneStep<decltype(walker), float, K> step(a, plane);
-      const auto fit = step.fit(block, stash);
+      const auto fit = step.fit(block, Stash(stash, block, step.in(a.x), step.in(a.output)));
       std::memcpy(fits + row * g.columns + column, &fit, sizeof(fit));
-      const auto sums = step.measure(block, fit, stash);
+      const auto sums = step.measure(block, fit, Stash(stash, block, step.pull(1)));
       for (int i = 0; i < kTotals<K>; ++i)
         for (const float sum : sums[i].at) totals[i] += sum;
     });
@@ -55,7 +55,9 @@ void guided_plane(const StepArgs a, int64_t plane, Normals<float, K>* fits, cons
       const PlaneStep<decltype(walker), float, K> step(a, plane);
       typename decltype(step)::Fit fit;
       std::memcpy(&fit, fits + row * g.columns + column, sizeof(fit));
-      step.advance(block, row * g.columns + column, fit, factors, draw, stash);
+      const Stash parking(stash, block, step.in(a.x), step.in(a.output), step.pull(1),
+                          step.in(a.noise ? a.noise : a.x), step.out());
+      step.advance(block, row * g.columns + column, fit, factors, draw, parking);
     });
   }
 }
@@ -73,7 +75,7 @@ inline void step(const StepArgs& a, const Launch& launch) {
     const Buffer<Vec> stashes(spans * (K + 1) * smaller<int64_t>(kStepAbreast<K>, g.columns),
                               launch.threads);
     parallel_for(planes, launch.threads, [&](int64_t plane, int64_t worker) {
-      guided_plane<K>(a, plane, fits.slice(worker), {stashes.slice(worker)});
+      guided_plane<K>(a, plane, fits.slice(worker), stashes.slice(worker));
     });
   });
 }

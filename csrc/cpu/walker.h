@@ -12,8 +12,29 @@ namespace sddm::SDDM_TARGET {
 
 // Keeps what a block's first sweep computed, in the order of the walk. A block's rows lie so far
 // apart in a plane that they push one another out of the first-level cache.
+//
+// Sweeps over a stash leave memory idle, and the hardware's prefetcher cannot follow a walk down a
+// block. So they fetch the block's share of the next row of blocks, in N planes.
+template <int N>
 struct Stash {
   Vec* memory;
+  std::uintptr_t ahead[N];
+
+  template <class... Planes>
+  SDDM_INLINE Stash(Vec* memory, const Block& b, Planes... planes)
+      : memory(memory),
+        ahead{reinterpret_cast<std::uintptr_t>(planes) +
+              4 * ((b.top + b.height) * b.stride + b.left * b.height)...} {}
+
+  template <int G>
+  SDDM_INLINE void fetch(int64_t order) const {
+    constexpr int kBytes = G * sizeof(Vec);
+    SDDM_UNROLL for (int n = 0; n < N; ++n) {
+      SDDM_UNROLL for (int line = 0; line < kBytes; line += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead[n] + order * kBytes + line), 0, 2);
+      }
+    }
+  }
 
   // Vector by vector: GCC copies a whole struct in narrow pieces, which stalls the wide loads.
   template <int G>
@@ -35,12 +56,16 @@ struct Stash {
   }
   template <class Span, class F>
   SDDM_INLINE auto again(Span span, F f) const {
+    fetch<Span::kBlocks>(span.order);
     decltype(f(span)) v;
     SDDM_UNROLL for (int n = 0; n < v.kSize; ++n) v[n] =
         get<Span::kBlocks>(span.order * v.kSize + n);
     return v;
   }
 };
+
+template <class... Planes>
+Stash(Vec*, const Block&, Planes...) -> Stash<sizeof...(Planes)>;
 
 template <int G, bool kFull>
 struct Span {
@@ -51,8 +76,15 @@ struct Span {
     if (kFull) return x;
     return mapped([lanes = first_lanes(count)](Vec v) SDDM_LAMBDA { return keep(lanes, v); }, x);
   }
-  SDDM_INLINE Pack<Vec, G> load(Stash stash) const { return stash.get<G>(order); }
-  SDDM_INLINE void store(Stash stash, const Pack<Vec, G>& x) const { stash.put(order, x); }
+  template <int N>
+  SDDM_INLINE Pack<Vec, G> load(const Stash<N>& stash) const {
+    stash.template fetch<G>(order);
+    return stash.template get<G>(order);
+  }
+  template <int N>
+  SDDM_INLINE void store(const Stash<N>& stash, const Pack<Vec, G>& x) const {
+    stash.put(order, x);
+  }
   SDDM_INLINE Pack<Vec, G> load(const float* plane) const {
     Pack<Vec, G> x;
     SDDM_UNROLL for (int i = 0; i < G; ++i) {
