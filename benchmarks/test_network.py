@@ -5,6 +5,7 @@ import torch
 from networks import network
 from support import relative_error
 
+from sddm_fast.models.layer import Layer
 from sddm_fast.training.loss import Loss
 
 CPU_BATCH = {"adm_afhq": 1, "cifar10": 8, "s2c": 1}
@@ -61,10 +62,11 @@ def test_forward(name, contender, timed, device, toy, tmp_path):
     assert relative_error(found, wanted) < (1e-4 if device.type == "cpu" else 5e-2)
 
 
-@pytest.mark.parametrize("contender", ["ours", "eager", "eager channels-last"])
-def test_training_step(contender, timed, device, toy):
-    """Ours differs from the last only in the fused norm."""
-    backend = "auto" if contender == "ours" else "reference"
+@pytest.mark.parametrize("contender", ["ours", "fused norm alone", "eager channels-last", "eager"])
+def test_training_step(contender, timed, device, toy, monkeypatch):
+    backend = "reference" if "eager" in contender else "auto"
+    if contender == "fused norm alone":
+        monkeypatch.setattr(Layer, "_in_plain_float32", lambda *_: False)
     model = network("s2c", backend, device, toy).train().requires_grad_()
     unet, size = model.network, model.config.size
     unet.channels_last = contender != "eager"

@@ -27,13 +27,18 @@ void parallel_for(int64_t tasks, int64_t workers, Body body) {
   for (int64_t task = 0; task < tasks; ++task) body(task, int64_t(0));
 }
 
-// For many small, equal tasks: each thread takes one unbroken run of them.
+// The same for equal tasks. A thread takes one unbroken run of them, and the same run as in torch's
+// own loops, so it finds the data in its own cache.
 template <class Body>
 void parallel_evenly(int64_t tasks, int64_t workers, Body body) {
-  parallel_for(smaller(tasks, workers), workers, [&](int64_t share, int64_t) {
-    const int64_t shares = smaller(tasks, workers), end = (share + 1) * tasks / shares;
-    for (int64_t task = share * tasks / shares; task < end; ++task) body(task);
-  });
+#ifdef _OPENMP
+  if (workers > 1 && tasks > 1) {
+#pragma omp parallel for schedule(static) num_threads(workers)
+    for (int64_t task = 0; task < tasks; ++task) body(task, int64_t(omp_get_thread_num()));
+    return;
+  }
+#endif
+  parallel_for(tasks, 1, body);
 }
 
 // Fresh memory faults in page by page; on a large tensor that costs as much as filling it.

@@ -66,7 +66,7 @@ inline void step(const StepArgs& a, const Launch& launch) {
   const Grid& g = a.grid;
   const int64_t planes = g.images * g.channels;
   if (a.form == kNoManifold)
-    return parallel_for(planes, launch.threads, [&](int64_t i, int64_t) { plain_plane(a, i); });
+    return parallel_evenly(planes, launch.threads, [&](int64_t i, int64_t) { plain_plane(a, i); });
   with_vector_count(a.pull_count, [&](auto count) {
     constexpr int K = decltype(count)::value;
     const Buffer<Normals<float, K>> fits(g.rows * g.columns, launch.threads);
@@ -74,7 +74,7 @@ inline void step(const StepArgs& a, const Launch& launch) {
         ceil_div(g.height, g.rows) * ceil_div(ceil_div(g.width, g.columns), kLanes);
     const Buffer<Vec> stashes(spans * (K + 1) * smaller<int64_t>(kStepAbreast<K>, g.columns),
                               launch.threads);
-    parallel_for(planes, launch.threads, [&](int64_t plane, int64_t worker) {
+    parallel_evenly(planes, launch.threads, [&](int64_t plane, int64_t worker) {
       guided_plane<K>(a, plane, fits.slice(worker), stashes.slice(worker));
     });
   });

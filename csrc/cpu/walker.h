@@ -196,7 +196,7 @@ SDDM_INLINE void walk_band(const Grid& g, int64_t row, Body body) {
 // Calls body(walker, first block, offset of its plane, its index among all blocks).
 template <class Body>
 void for_each_block(const Grid& g, const Launch& launch, Body body) {
-  parallel_evenly(g.images * g.channels * g.rows, launch.threads, [&](int64_t band) {
+  parallel_evenly(g.images * g.channels * g.rows, launch.threads, [&](int64_t band, int64_t) {
     const int64_t offset = band / g.rows * g.height * g.width;
     walk_band(g, band % g.rows, [&](auto walker, const Block block, int64_t column) {
       body(walker, block, offset, band * g.columns + column);

@@ -7,7 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sddm_fast.ops import backends, group_norm_silu
-from sddm_fast.ops.conv import DOUBLE, HALVE, KEEP_SIZE, Activation, PackedWeight, fused_conv
+from sddm_fast.ops.conv import (
+    DOUBLE,
+    HALVE,
+    KEEP_SIZE,
+    Activation,
+    DifferentiableConv,
+    PackedWeight,
+    fused_conv,
+)
 
 
 def join(sources: Sequence[Tensor]) -> Tensor:
@@ -54,7 +62,8 @@ class Layer(nn.Module):
         """Sources are joined along the channels. A spare residual may be overwritten."""
         x = sources[0]
         backend = backends.choose(self.backend, x.device, x.dtype, "group_norm_silu")
-        if backend == "cpu" and self._can_fuse(x):
+        winograd = backend == "cpu" and self._in_plain_float32(x)
+        if winograd and not torch.is_grad_enabled() and not (self.training and self.dropout):
             return fused_conv(
                 sources,
                 self.conv.weight,
@@ -68,17 +77,21 @@ class Layer(nn.Module):
             )
         x = self._activate(join(sources), scale_shift, backend)
         x = F.dropout(x, self.dropout, self.training) if self.dropout else x
-        x = self.conv(resampled(x, self.resample))
+        x = resampled(x, self.resample)
+        x = (
+            DifferentiableConv.apply(x, self.conv.weight, self.conv.bias)
+            if winograd
+            else self.conv(x)
+        )
         x = x if bias is None else x + bias[:, :, None, None]
         if residual is None:
             return x
         return x + resampled(residual, DOUBLE if double_residual else KEEP_SIZE)
 
-    def _can_fuse(self, x: Tensor) -> bool:
+    def _in_plain_float32(self, x: Tensor) -> bool:
         return (
             x.dtype == self.conv.weight.dtype == torch.float32
-            and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-            and not (self.training and self.dropout)
+            and not torch.is_autocast_enabled("cpu")
             and not torch.compiler.is_compiling()
         )
 

@@ -1,7 +1,7 @@
-"""The CPU's fused convolution, for the U-Net's own use: float32, channels-last, no gradients."""
+"""The CPU's fused convolution, for the U-Net's own use: float32 and channels-last."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -117,3 +117,29 @@ def fused_conv(
         *(residual, double_residual, out),
     )
     return out.permute(0, 3, 1, 2)
+
+
+def _convolved(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return fused_conv([x], weight, PackedWeight(), bias, Activation())
+
+
+class DifferentiableConv(torch.autograd.Function):
+    """A size-keeping convolution. Its input's gradient is one too; torch does the weights'."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _convolved(x, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        of_x = of_weight = None
+        if ctx.needs_input_grad[0]:
+            turned = weight.flip(2, 3).transpose(0, 1)
+            of_x = _convolved(gradient, turned, weight.new_zeros(len(turned)))
+        if ctx.needs_input_grad[1]:
+            padding = weight.shape[2] // 2
+            of_weight = torch.nn.grad.conv2d_weight(x, weight.shape, gradient, padding=padding)
+        return of_x, of_weight, gradient.sum((0, 2, 3))

@@ -7,7 +7,7 @@ from support import relative_error
 
 from sddm_fast.models.layer import resampled
 from sddm_fast.ops import native
-from sddm_fast.ops.conv import HALVE, Activation, PackedWeight, fused_conv
+from sddm_fast.ops.conv import HALVE, Activation, DifferentiableConv, PackedWeight, fused_conv
 
 
 @pytest.mark.parametrize(
@@ -58,3 +58,15 @@ def test_random_layers_match_float64(backend, threads, request):
             pick([True, False]),
         )
         assert relative_error(found, wanted) < 2e-5
+
+
+@pytest.mark.skipif(not native.INSTRUCTION_SETS, reason="the kernels were not built")
+@pytest.mark.parametrize("kernel, sides", [(3, (9, 22)), (3, (1, 3)), (1, (5, 4))])
+def test_gradients_match_float64(kernel, sides):
+    shapes = [(2, 7, *sides), (20, 7, kernel, kernel), (20,)]
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    gradient = torch.randn(2, 20, *sides)
+    found = torch.autograd.grad(DifferentiableConv.apply(*inputs), inputs, gradient)
+    exact = F.conv2d(*(x.double() for x in inputs), padding=kernel // 2)
+    for ours, wanted in zip(found, torch.autograd.grad(exact, inputs, gradient), strict=True):
+        assert relative_error(ours, wanted) < 1e-5
