@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import VECTORS, cli, relative_error, seeded_checkpoint
+from support import VECTORS, cli, relative_error, save_random_model, seeded_checkpoint
 
 from sddm_fast import InputError, load_model
 
@@ -87,3 +87,18 @@ def test_compact_export_keeps_the_model(tmp_path, photo_model):
     x, t = torch.randn(1, 3, 8, 8), torch.tensor([5])
     assert small.config == whole.config
     assert relative_error(small(x, t), whole(x, t)) < 5e-3
+
+
+@pytest.mark.parametrize(
+    "old, new, words",
+    [
+        ('"kind": "linear",', "", "kind"),
+        ('"size": 16', '"size": "16"', "size cannot be"),
+        ('"sddm_fast_model": 1', '"sddm_fast_model": 2', "upgrade"),
+    ],
+)
+def test_a_damaged_run_config_is_refused(tmp_path, old, new, words):
+    path = save_random_model(tmp_path) / "config.json"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(InputError, match=words):
+        load_model(tmp_path)

@@ -16,10 +16,16 @@ from sddm_fast.models.weights import Weights, build_unet, read_weights
 
 VERSION = 1
 VERSION_KEY = "sddm_fast_model"
+_JSON_TYPES: dict[Any, Any] = {int: int, float: (int, float), bool: bool, str: str}
 
 
-def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+def _rebuilt(kind: Any, stored: dict[str, Any]) -> Any:
+    """A missing field is an error: its default could silently describe another model."""
+    for field in dataclasses.fields(kind):
+        value = stored[field.name]
+        if not isinstance(value, _JSON_TYPES.get(field.type, object)):
+            raise TypeError(f"{field.name} cannot be {value!r}")
+    return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
 
 
 def read_config(folder: Path) -> tuple[UNetConfig, Diffusion]:
@@ -27,11 +33,11 @@ def read_config(folder: Path) -> tuple[UNetConfig, Diffusion]:
     stored = read_json(path)
     check_version(path, stored.get(VERSION_KEY), VERSION)
     try:
-        fields = _tuples(stored["diffusion"])
-        fields["schedule"] = Schedule(**_tuples(fields["schedule"]))
+        fields = stored["diffusion"]
+        fields["schedule"] = _rebuilt(Schedule, fields["schedule"])
         for side in ("source", "target"):
-            fields[side] = Stretch(**_tuples(fields[side])) if fields[side] else Pixels()
-        return UNetConfig(**_tuples(stored["unet"])), Diffusion(**fields)
+            fields[side] = _rebuilt(Stretch, fields[side]) if fields[side] else Pixels()
+        return _rebuilt(UNetConfig, stored["unet"]), _rebuilt(Diffusion, fields)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged: {error!r}") from error
 
