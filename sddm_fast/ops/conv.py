@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from sddm_fast.errors import InputError
 from sddm_fast.ops import native, recycling
@@ -141,5 +142,5 @@ class DifferentiableConv(torch.autograd.Function):
             of_x = _convolved(gradient, turned, weight.new_zeros(len(turned)))
         if ctx.needs_input_grad[1]:
             padding = weight.shape[2] // 2
-            of_weight = torch.nn.grad.conv2d_weight(x, weight.shape, gradient, padding=padding)
+            of_weight = conv2d_weight(x, weight.shape, gradient, padding=padding)
         return of_x, of_weight, gradient.sum((0, 2, 3))
