@@ -68,7 +68,7 @@ CALLS: Trials = {
     "SDDM": {},
     **{f"SDDM, {steps} steps": {"steps": steps} for steps in (4, 8, 16)},
 }
-# Each method's default, and one setting on either side of it.
+# Each method's default (None), and two other strengths.
 STRENGTHS: dict[str, Trials] = {
     method: {
         f"{method}, {key} {value}" if value else method: {"method": method.lower(), key: value}
@@ -103,8 +103,7 @@ class Study:
         return kept_array(self.out / f"{split}-{count}" / "cats.npy", first)
 
     def results(self, cats: Path, name: str, settings: dict[str, Any]) -> Path:
-        given = {key: value for key, value in settings.items() if value is not None}
-        return translated(cats.parent, name, cats, self.model, given) / cats.name
+        return translated(cats.parent, name, cats, self.model, settings) / cats.name
 
     def scores(self, cats: Path, results: Path, baseline: Path | None = None) -> Scores:
         """With a baseline, each score is the difference from its score, image by image."""
@@ -176,7 +175,7 @@ def cat_to_dog(
     count: Annotated[int, typer.Option(min=3, help="Test cats.")] = 128,
     tuning_count: Annotated[int, typer.Option(min=3, help="Training cats, for the search.")] = 48,
     init: Annotated[str, option("The model to fine-tune.")] = "google/ddpm-cifar10-32",
-    steps: Annotated[int, typer.Option(min=1, help="Of each training run.")] = 250,
+    steps: Annotated[int, typer.Option(min=1, help="To fine-tune; 4× for EGSDE.")] = 250,
 ) -> None:
     """Fine-tune a model on dogs, and compare methods and schedules on cats."""
     dogs = data / "train_dog.npz"

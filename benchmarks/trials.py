@@ -10,6 +10,7 @@ import numpy as np
 from sddm_fast.errors import InputError
 from sddm_fast.io.atomic import read_json, replacing, write_json
 from sddm_fast.io.collection import Collection
+from sddm_fast.io.find import RECORD, REPORT
 from sddm_fast.io.images import ReadOptions
 from sddm_fast.io.terminal import say
 from sddm_fast.jobs.job import Job
@@ -33,11 +34,11 @@ def translated(
 
 
 def network_calls(folder: Path) -> int:
-    return len(read_json(folder / "report" / "run.json")["plans"][0]["timesteps"])
+    return len(read_json(folder / REPORT / RECORD)["plans"][0]["timesteps"])
 
 
 def scored(folder: Path, compute: Callable[[], Scores], needs: str) -> Scores:
-    path = folder / "report" / "scores.json"
+    path = folder / REPORT / "scores.json"
     if not path.exists() or needs not in read_json(path):
         write_json(path, compute())
     return {name: Score(*values) for name, values in read_json(path).items()}
@@ -61,8 +62,8 @@ def read_images(path: Path, count: int | None = None) -> list[np.ndarray]:
     return [images.read(index)[0] for index in range(len(images))[:count]]
 
 
-def with_interval(score: Score, digits: int = 3) -> str:
-    return f"{score.value:.{digits}f} ± {(score.high - score.low) / 2:.{digits}f}"
+def with_interval(score: Score) -> str:
+    return f"{score.value:.3f} ± {(score.high - score.low) / 2:.3f}"
 
 
 def write_table(path: Path, rows: Mapping[str, Mapping[str, object]], caption: str) -> None:

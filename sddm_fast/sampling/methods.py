@@ -48,6 +48,10 @@ class Plain:
     def noised(self, level: Level, noise: Tensor) -> Tensor:
         return self.faded(level) + math.sqrt(1 - level.abar) * noise
 
+    def with_source_lows(self, x: Tensor, level: Level, lowpass: LowPass) -> Tensor:
+        """x with the low frequencies of the source, freshly noised to this level."""
+        return x + lowpass(self.noised(level, self.noise(level.t, SOURCE_STREAM)) - x)
+
     def start(self) -> Tensor:
         return self.noised(self.first, self.noise()) if self.model.residual else self.noise()
 
@@ -66,8 +70,11 @@ class Plain:
 class SDEdit(Plain):
     """Meng et al. 2022."""
 
+    def prepare(self) -> None:
+        self.start_noise = self.noise()
+
     def start(self) -> Tensor:
-        return self.noised(self.first, self.noise())
+        return self.noised(self.first, self.start_noise)
 
 
 class ILVR(Plain):
@@ -77,17 +84,14 @@ class ILVR(Plain):
         self.lowpass = LowPass(self.source, self.plan.settings.lowpass)
 
     def guided_step(self, x: Tensor, prediction: Prediction, visit: Visit, row: Tensor) -> Tensor:
-        x = self.step(x, prediction, row)[0]
-        return x + self.lowpass(
-            self.noised(visit.next, self.noise(visit.next.t, SOURCE_STREAM)) - x
-        )
+        return self.with_source_lows(self.step(x, prediction, row)[0], visit.next, self.lowpass)
 
 
 class EGSDE(SDEdit):
     """Zhao et al. 2022."""
 
     def guided_step(self, x: Tensor, prediction: Prediction, visit: Visit, row: Tensor) -> Tensor:
-        alpha, noised = visit.here.abar / visit.next.abar, self.noised(visit.here, self.noise())
+        alpha, noised = visit.here.abar / visit.next.abar, self.noised(visit.here, self.start_noise)
         out = self.step(x, prediction, row)[0]
         for name, pull in zip(self.plan.settings.energies or (), self.pulls, strict=True):
             weight = EGSDE_WEIGHTS[str(name)] * (1 - alpha) / math.sqrt(alpha)
@@ -97,6 +101,10 @@ class EGSDE(SDEdit):
 
 class SDDM(Plain):
     """Sun et al. 2023, on block moments or on block means alone."""
+
+    @property
+    def min_norm(self) -> bool:
+        return self.plan.settings.combination == "min-norm"
 
     def prepare(self) -> None:
         self.moments = ops.block_moments(self.source, self.plan.grid, self.backend)
@@ -113,23 +121,21 @@ class SDDM(Plain):
     def guided_step(self, x: Tensor, prediction: Prediction, visit: Visit, row: Tensor) -> Tensor:
         faded = self.faded(visit.here)
         pulls = [pull(x, faded, visit.here) for pull in self.pulls]
-        x, statistics = self.move(
-            x, prediction, visit, row, pulls, self.plan.settings.combination == "min-norm"
-        )
+        x, statistics = self.move(x, prediction, visit, row, pulls)
         self.statistics.append((visit, statistics))
         return x
 
     def move(
-        self,
-        x: Tensor,
-        prediction: Prediction,
-        visit: Visit,
-        row: Tensor,
-        pulls: list[Tensor],
-        min_norm: bool,
+        self, x: Tensor, prediction: Prediction, visit: Visit, row: Tensor, pulls: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
         return self.step(
-            x, prediction, row, pulls=pulls, moments=self.moments, form=self.form, min_norm=min_norm
+            x,
+            prediction,
+            row,
+            pulls=pulls,
+            moments=self.moments,
+            form=self.form,
+            min_norm=self.min_norm,
         )
 
 
@@ -139,28 +145,18 @@ class LowPassSDDM(SDDM):
     def prepare(self) -> None:
         self.lowpass = LowPass(self.source, self.plan.settings.lowpass, cosine)
 
-    def restrict(self, x: Tensor, level: Level) -> Tensor:
-        noised = self.noised(level, self.noise(level.t, SOURCE_STREAM))
-        return x + self.lowpass(noised - x)
-
     def start(self) -> Tensor:
-        return self.restrict(self.noise(), self.first)
+        return self.with_source_lows(self.noise(), self.first, self.lowpass)
 
     def move(
-        self,
-        x: Tensor,
-        prediction: Prediction,
-        visit: Visit,
-        row: Tensor,
-        pulls: list[Tensor],
-        min_norm: bool,
+        self, x: Tensor, prediction: Prediction, visit: Visit, row: Tensor, pulls: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
         c, ratios = read_row(row)
         vectors = [drift_of(x, prediction.output, c), *pulls]
         parts = [vector - self.lowpass(vector) for vector in vectors]
-        v, statistics = combine(vectors, parts, ratios, min_norm)
+        v, statistics = combine(vectors, parts, ratios, self.min_norm)
         y = self.step(x, prediction, row)[0] - c.keep_normal * parts[0] + c.step_size * v
-        return self.restrict(y, visit.next), statistics
+        return self.with_source_lows(y, visit.next, self.lowpass), statistics
 
 
 def method_for(plan: Plan) -> type[Plain]:
