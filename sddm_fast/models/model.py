@@ -89,5 +89,5 @@ class Model(nn.Module):
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.config, getattr(self.network, "config", ""))).encode())
         for tensor in self.state_dict().values():
-            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+            digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]

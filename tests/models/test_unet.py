@@ -75,3 +75,9 @@ def test_the_network_compiles_into_one_graph():
     (fast, plain), x, t = both(), torch.randn(1, 3, 8, 8), torch.tensor([3])
     compiled = torch.compile(fast.network, fullgraph=True, backend="aot_eager")
     assert relative_error(compiled(x, t), plain(x, t)) < 1e-4
+
+
+def test_the_fingerprint_ignores_the_memory_layout():
+    model = Model(random_unet())
+    wanted = model.fingerprint()
+    assert model.to(memory_format=torch.channels_last).fingerprint() == wanted
