@@ -1,14 +1,17 @@
 """What the commands share. Nothing here may import torch: --help has to be quick."""
 
+import dataclasses
 import functools
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
 
 from sddm_fast.errors import InputError, first_line
 from sddm_fast.io.terminal import say
+from sddm_fast.options import REQUIRED, comma_list, flag_of  # noqa: F401
 
 
 def option(text: str, panel: str | None = None, *names: str) -> Any:
@@ -26,8 +29,61 @@ Bands = Annotated[
 ]
 
 
-def comma_list(text: str | None) -> tuple[str, ...]:
-    return tuple(part.strip() for part in text.split(",")) if text else ()
+def _parameters(kind: Any) -> Iterator[inspect.Parameter]:
+    """A dataclass's options as typer wants them, those of the dataclasses in it included."""
+    for field in dataclasses.fields(kind):
+        if rules := field.metadata.get("option"):
+            given: Any = list[str] if rules.repeated else str if rules.parse else field.type
+            flag = rules.flag or flag_of(field.name)
+            # A switch that is off by default needs no --no-... twin.
+            names = [] if field.type == bool | None else [flag]
+            shown = (
+                typer.Argument(help=rules.help, show_default=False)
+                if rules.argument
+                else option(rules.help, rules.panel, *names)
+            )
+            yield inspect.Parameter(
+                field.name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=inspect.Parameter.empty if field.default is REQUIRED else None,
+                annotation=Annotated[given, shown],
+            )
+        elif dataclasses.is_dataclass(field.type):
+            yield from _parameters(field.type)
+
+
+def _built(kind: Any, given: dict[str, Any]) -> Any:
+    values = {}
+    for field in dataclasses.fields(kind):
+        rules = field.metadata.get("option")
+        if rules and (value := given[field.name]) is not None:
+            try:
+                values[field.name] = rules.parse(value) if rules.parse else value
+            except ValueError as error:
+                flag = rules.flag or flag_of(field.name)
+                raise InputError(f"{flag} cannot be {value!r}. {rules.help}") from error
+        elif not rules and dataclasses.is_dataclass(field.type):
+            values[field.name] = _built(field.type, given)
+    return kind(**values)
+
+
+def _spread(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, with each parameter that is a dataclass replaced by that class's options."""
+    own = inspect.signature(command).parameters
+    kinds = {n: p.annotation for n, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+
+    @functools.wraps(command)
+    def spread(**given: Any) -> None:
+        command(**{n: _built(kinds[n], given) if n in kinds else given[n] for n in own})
+
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for name in own
+        for parameter in (_parameters(kinds[name]) if name in kinds else [own[name]])
+    ]
+    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return spread
 
 
 def _explain(error: BaseException) -> str | None:
@@ -67,5 +123,5 @@ def application(*commands: Callable[..., None]) -> typer.Typer:
         add_completion=False, pretty_exceptions_enable=False, no_args_is_help=len(commands) > 1
     )
     for command in commands:
-        app.command()(reporting(command))
+        app.command()(reporting(_spread(command)))
     return app
