@@ -24,41 +24,55 @@ namespace {
 
 namespace py = pybind11;
 
-// The kinds of field: Address, Int, double, and these groups of them.
-using Address = std::uintptr_t;
-using Int = int64_t;
-using GridFields = std::array<Int, 6>;
-using PullFields = std::array<Address, kMaxVectors - 1>;
-using LaunchFields = std::tuple<Int, Int, Address, Int>;
+void convert(py::handle value, int64_t& field) { field = value.cast<int64_t>(); }
+void convert(py::handle value, double& field) { field = value.cast<double>(); }
 
-struct Pointer {
-  Address address;
-  template <class T>
-  operator T*() const {
-    return reinterpret_cast<T*>(address);
-  }
-};
-
-Pointer field(Address address) { return {address}; }
-Int field(Int value) { return value; }
-double field(double value) { return value; }
-Grid field(const GridFields& f) { return {f[0], f[1], f[2], f[3], f[4], f[5]}; }
-Pulls field(const PullFields& addresses) {
-  Pulls pulls;
-  for (int k = 0; k < kMaxVectors - 1; ++k) pulls.at[k] = field(addresses[k]);
-  return pulls;
+template <class T>
+void convert(py::handle value, T*& field) {
+  if (!value.is_none())
+    field = reinterpret_cast<T*>(value.attr("data_ptr")().cast<std::uintptr_t>());
 }
 
-template <class... Fields, class Args>
+void convert(py::handle value, Grid& field) {
+  const auto [images, channels, height, width, rows, columns] =
+      value.cast<std::array<int64_t, 6>>();
+  field = {images, channels, height, width, rows, columns};
+}
+
+void convert(py::handle value, Pulls& field) {
+  const auto tensors = value.cast<py::list>();
+  if (tensors.size() > std::size(field.at)) throw py::value_error("too many pulls");
+  for (size_t k = 0; k < tensors.size(); ++k) convert(tensors[k], field.at[k]);
+}
+
+// Fills a struct from keywords. `names` lists the fields, with ", " between them.
+template <class... Fields>
+void fill(const py::kwargs& given, std::string_view names, Fields&... fields) {
+  size_t used = 0;
+  const auto read = [&](auto& field) {
+    const std::string_view name = names.substr(0, names.find(','));
+    names.remove_prefix(std::min(names.size(), name.size() + 2));
+    if (PyObject* value = PyDict_GetItem(given.ptr(), py::str(name).ptr())) {
+      convert(value, field);
+      ++used;
+    }
+  };
+  (read(fields), ...);
+  if (used != given.size()) throw py::type_error("the kernel has no field of such a name");
+}
+
+// A kernel takes (threads, device, stream, type) and its struct's fields by name: numbers, and
+// tensors for pointers. A field that is left out is zero or null.
+template <class Args>
 void bind(py::class_<Kernels>& target, const char* name, Kernel<Args> Kernels::* kernel) {
-  target.def(
-      name,
-      [kernel](const Kernels& self, const LaunchFields& launch, Fields... fields) {
-        if (!(self.*kernel)) throw std::invalid_argument("this target has no such kernel");
-        const auto [threads, device, stream, type] = launch;
-        (self.*kernel)(Args{field(fields)...}, Launch{threads, device, field(stream), type});
-      },
-      py::call_guard<py::gil_scoped_release>());
+  target.def(name, [kernel](const Kernels& self, int64_t threads, int64_t device,
+                            std::uintptr_t stream, int64_t type, const py::kwargs& given) {
+    if (!(self.*kernel)) throw std::invalid_argument("this target has no such kernel");
+    Args args{};
+    args.visit([&](auto&&... fields) { fill(given, fields...); });
+    const py::gil_scoped_release unlocked;
+    (self.*kernel)(args, Launch{threads, device, reinterpret_cast<void*>(stream), type});
+  });
 }
 
 // The instruction sets that this processor has, best first, and CUDA if it was built.
@@ -83,29 +97,28 @@ py::dict available_targets() {
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  using A = Address;
   py::class_<Kernels> target(module, "Kernels", py::module_local());
-  bind<GridFields, A, A, A>(target, "block_moments", &Kernels::block_moments);
-  bind<GridFields, A, A, A, A>(target, "project", &Kernels::project);
-  bind<GridFields, A, A, A, A>(target, "restrict", &Kernels::restrict_blocks);
-  bind<Int, Int, A, A>(target, "min_norm", &Kernels::min_norm);
-  bind<GridFields, A, Int, Int, A>(target, "noise", &Kernels::noise);
-  bind<GridFields, Int, Int, Int, A, A, A, PullFields, A, A, A, A, A, A, A>(target, "step",
-                                                                            &Kernels::step);
-  bind<GridFields, Int, A, A, A, A, A, A>(target, "features", &Kernels::features);
-  bind<Int, Int, Int, Int, double, A, A, A, A, A, A, A, A, A>(target, "norm_forward",
-                                                              &Kernels::norm_forward);
-  bind<Int, Int, Int, Int, double, A, A, A, A, A, A, A, A, A>(target, "norm_backward",
-                                                              &Kernels::norm_backward);
-  bind<Int, Int, Int, A, A>(target, "pack_weights", &Kernels::pack_weights);
-  bind<Int, Int, Int, Int, A, A, Int, Int, Int, double, A, A, Int, Int, Int, A, A, A, Int, A>(
-      target, "conv", &Kernels::conv);
-  target.def("packed_size", [](const Kernels& self, Int tile, Int in_channels, Int out_channels) {
-    return self.packed_size(tile, in_channels, out_channels);
-  });
-  target.def("checksum", [](const Kernels& self, Address words, Int count, Int threads) {
-    return self.checksum(field(words), count, threads);
-  });
+  bind(target, "block_moments", &Kernels::block_moments);
+  bind(target, "project", &Kernels::project);
+  bind(target, "restrict", &Kernels::restrict_blocks);
+  bind(target, "min_norm", &Kernels::min_norm);
+  bind(target, "noise", &Kernels::noise);
+  bind(target, "step", &Kernels::step);
+  bind(target, "features", &Kernels::features);
+  bind(target, "norm_forward", &Kernels::norm_forward);
+  bind(target, "norm_backward", &Kernels::norm_backward);
+  bind(target, "pack_weights", &Kernels::pack_weights);
+  bind(target, "conv", &Kernels::conv);
+  target.def("packed_size",
+             [](const Kernels& self, int64_t tile, int64_t in_channels, int64_t out_channels) {
+               return self.packed_size(tile, in_channels, out_channels);
+             });
+  target.def(
+      "checksum",
+      [](const Kernels& self, std::uintptr_t words, int64_t count, int64_t threads) {
+        return self.checksum(reinterpret_cast<const std::uint32_t*>(words), count, threads);
+      },
+      py::call_guard<py::gil_scoped_release>());
   module.attr("targets") = available_targets();
 }
 

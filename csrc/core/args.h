@@ -1,8 +1,14 @@
 // What Python hands to a kernel: addresses and sizes that it has checked already.
-// sddm_fast/ops/native.py passes the fields of each struct in the order declared here.
 #pragma once
 
 #include <cstdint>
+
+// Lists the fields that Python may set, by these names.
+#define SDDM_FIELDS(...)                \
+  template <class Visitor>              \
+  void visit(Visitor visitor) {         \
+    visitor(#__VA_ARGS__, __VA_ARGS__); \
+  }
 
 namespace sddm {
 
@@ -30,12 +36,14 @@ struct MomentsArgs {
   Grid grid;
   const void* x;
   float *mean, *std;
+  SDDM_FIELDS(grid, x, mean, std)
 };
 
 struct ProjectArgs {
   Grid grid;
   const void *x, *v;
   void *tangent, *normal;
+  SDDM_FIELDS(grid, x, v, tangent, normal)
 };
 
 struct RestrictArgs {
@@ -43,12 +51,14 @@ struct RestrictArgs {
   const void* x;
   const float *mean, *std;
   void* out;
+  SDDM_FIELDS(grid, x, mean, std, out)
 };
 
 struct MinNormArgs {
   int64_t problems, vectors;
   const double* gram;
   double* weights;
+  SDDM_FIELDS(problems, vectors, gram, weights)
 };
 
 struct NoiseArgs {
@@ -56,6 +66,7 @@ struct NoiseArgs {
   const std::uint64_t* keys;
   int64_t timestep, stream;
   float* out;
+  SDDM_FIELDS(grid, keys, timestep, stream, out)
 };
 
 // One row of the coefficient table; sddm_fast/ops/coefficients.py explains the columns.
@@ -82,6 +93,8 @@ struct StepArgs {
   const void* variance;       // or null
   void* out;
   float* statistics;  // per plane: tangent norm, normal norm, alignment, then the weights
+  SDDM_FIELDS(grid, form, min_norm, pull_count, row, x, output, pulls, source_mean, source_std,
+              noise, keys, variance, out, statistics)
 };
 
 struct FeatureArgs {
@@ -90,6 +103,7 @@ struct FeatureArgs {
   const float *x, *filters, *bias;
   float *mean, *std;  // read when there is a pull to compute, written otherwise
   float* pull;        // or null
+  SDDM_FIELDS(grid, filter_count, x, filters, bias, mean, std, pull)
 };
 
 // Channels-last activations, joined along the channels.
@@ -106,18 +120,22 @@ struct NormArgs {
   const float* out_gradient;  // backward only
   float* out;                 // backward: the gradient of x
   float *gain_gradient, *shift_gradient;
+  SDDM_FIELDS(images, pixels, channels, groups, epsilon, x, gain, shift, mean, inverse_std,
+              out_gradient, out, gain_gradient, shift_gradient)
 };
 
 struct PackArgs {
   int64_t tile, in_channels, out_channels;
   const float* weight;
   float* packed;
+  SDDM_FIELDS(tile, in_channels, out_channels, weight, packed)
 };
 
 struct ConvArgs {
   int64_t tile;                   // 4 or 2 for Winograd's 3x3, 1 for a 1x1 convolution
   int64_t images, height, width;  // of the input
-  Joined x;
+  const float *first, *second;    // joined along the channels
+  int64_t first_channels, second_channels;
   int64_t groups;  // 0 for no norm
   double epsilon;
   const float *gain, *shift;  // per image and channel, or null
@@ -126,6 +144,9 @@ struct ConvArgs {
   const float* residual;       // or null; it may be `out` itself
   int64_t double_residual;     // the residual is half the size, and each pixel serves four
   float* out;
+  SDDM_FIELDS(tile, images, height, width, first, second, first_channels, second_channels, groups,
+              epsilon, gain, shift, silu, resample, out_channels, packed, bias, residual,
+              double_residual, out)
 };
 
 template <class Args>

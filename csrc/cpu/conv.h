@@ -19,7 +19,7 @@ class Convolution {
   Convolution(const ConvArgs& args, int64_t threads)
       : a(args),
         threads(threads),
-        channels(a.x.first_channels + a.x.second_channels),
+        channels(a.first_channels + a.second_channels),
         depth(whole_lanes(channels)),
         height(resampled(a.height)),
         width(resampled(a.width)),
@@ -91,7 +91,8 @@ class Convolution {
     affine.clear();
     const Buffer<float> mean(a.images * a.groups), inverse_std(a.images * a.groups);
     if (a.groups)
-      group_statistics(a.x, Parts(a.images, a.height * a.width), a.groups, a.epsilon, threads,
+      group_statistics({a.first, a.second, a.first_channels, a.second_channels},
+                       Parts(a.images, a.height * a.width), a.groups, a.epsilon, threads,
                        mean.slice(), inverse_std.slice());
     for (int64_t image = 0; image < a.images; ++image) {
       float* row = affine.slice(image);
@@ -144,8 +145,8 @@ class Convolution {
       }
     };
     // Python joins the sources itself unless the first fills whole vectors.
-    read_source(a.x.first, a.x.first_channels, 0);
-    read_source(a.x.second, a.x.second_channels, a.x.first_channels);
+    read_source(a.first, a.first_channels, 0);
+    read_source(a.second, a.second_channels, a.first_channels);
   }
 
   // Neighbouring tiles share two columns, which wait in `ring`: [channel / kLanes][x % N][y].

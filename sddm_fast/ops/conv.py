@@ -1,6 +1,8 @@
 """The CPU's fused convolution, for the U-Net's own use: float32 and channels-last."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -27,34 +29,63 @@ class Activation(NamedTuple):
     silu: bool = False
 
 
+_checked: ContextVar[dict["PackedWeight", dict] | None] = ContextVar("checked", default=None)
+
+
+@contextmanager
+def frozen() -> Iterator[None]:
+    """While this thread's weights do not change: each is checked once, and memory is reused."""
+    if _checked.get() is not None:
+        yield
+        return
+    token = _checked.set({})
+    try:
+        with recycling.recycling():
+            yield
+    finally:
+        _checked.reset(token)
+
+
 class PackedWeight:
-    """A convolution's transformed weights, kept for as long as they match the originals."""
+    """A convolution's weights in each form that has been asked for. Threads may share it.
+
+    A form is never written again. New weights get a new table of forms.
+    """
 
     def __init__(self) -> None:
-        self.packed = torch.empty(0)
-        self._made_for: tuple = ()
-        self._checksum = 0
-        # While set, the weights are known not to change, and are checked only once more.
-        self.frozen = self.verified = False
+        self._latest: tuple[tuple, dict[tuple, Tensor]] = ((), {})
 
     def __reduce__(self) -> tuple:
         return PackedWeight, ()  # a copy packs for itself
 
+    frozen = verified = False  # until Model.frozen has moved to frozen()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(form.nbytes for form in self._latest[1].values())
+
     def of(self, weight: Tensor, tile: int) -> Tensor:
-        cpu = native.BACKENDS["cpu"]
-        purpose = (cpu, tile, weight.shape)
-        if self.verified and purpose == self._made_for:
-            return self.packed
+        cpu, forms = native.BACKENDS["cpu"], self._forms(weight)
+        if (cpu, tile) not in forms:
+            sizes = {"tile": tile, "in_channels": weight.shape[1], "out_channels": weight.shape[0]}
+            packed = weight.new_empty(cpu.target.packed_size(*sizes.values()))
+            cpu.launch("pack_weights", weight, weight=plain(weight), packed=packed, **sizes)
+            forms.setdefault((cpu, tile), packed)
+        return forms[cpu, tile]
+
+    def _forms(self, weight: Tensor) -> dict[tuple, Tensor]:
+        checked = _checked.get()
+        if checked is not None and self in checked:
+            return checked[self]
         # Writes through .data and fused optimisers leave no trace but the values themselves.
-        weight = plain(weight.detach())
-        checksum = cpu.target.checksum(weight.data_ptr(), weight.numel(), torch.get_num_threads())
-        if (purpose, checksum) != (self._made_for, self._checksum):
-            sizes = (tile, weight.shape[1], weight.shape[0])
-            packed = weight.new_empty(cpu.target.packed_size(*sizes))
-            cpu.launch("pack_weights", weight, *sizes, weight, packed)
-            self.packed, self._made_for, self._checksum = packed, purpose, checksum
-        self.verified = self.frozen
-        return self.packed
+        values, checksum = plain(weight), native.BACKENDS["cpu"].target.checksum
+        state = (weight.shape, checksum(values.data_ptr(), values.numel(), torch.get_num_threads()))
+        known, forms = self._latest
+        if known != state:
+            self._latest = _, forms = state, {}
+        if checked is not None:
+            checked[self] = forms
+        return forms
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -112,10 +143,26 @@ def fused_conv(
     native.BACKENDS["cpu"].launch(
         "conv",
         out,
-        *(tile, images, height, width, first, second, first_channels, channels - first_channels),
-        *(activation.groups, activation.epsilon, gain, shift, activation.silu, resample),
-        *(out_channels, cache.of(weight, tile), plain(bias.expand(images, out_channels))),
-        *(residual, double_residual, out),
+        tile=tile,
+        images=images,
+        height=height,
+        width=width,
+        first=first,
+        second=second,
+        first_channels=first_channels,
+        second_channels=channels - first_channels,
+        groups=activation.groups,
+        epsilon=activation.epsilon,
+        gain=gain,
+        shift=shift,
+        silu=activation.silu,
+        resample=resample,
+        out_channels=out_channels,
+        packed=cache.of(weight, tile),
+        bias=plain(bias.expand(images, out_channels)),
+        residual=residual,
+        double_residual=double_residual,
+        out=out,
     )
     return out.permute(0, 3, 1, 2)
 

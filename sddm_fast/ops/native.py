@@ -7,17 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sddm_fast.ops.constants import MAX_VECTORS
-
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-
-
-def _address(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.data_ptr()
-    if isinstance(value, list):
-        return [_address(entry) for entry in value]
-    return 0 if value is None else value
 
 
 def plain(x: Tensor | None, dtype: torch.dtype = torch.float32) -> Any:
@@ -33,13 +23,13 @@ class Native:
     def __init__(self, target: Any, device_type: str, takes_half: bool) -> None:
         self.target, self.device_type, self.takes_half = target, device_type, takes_half
 
-    def launch(self, kernel: str, x: Tensor, *fields: Any) -> None:
-        """Run on x's device and type. `fields` keeps every tensor alive until the call returns."""
-        if x.numel() == 0:
+    def launch(self, kernel: str, like: Tensor, /, **fields: Any) -> None:
+        """Run on the device and type of `like`, with the fields that csrc/core/args.h names."""
+        if like.numel() == 0:
             return
-        stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0
-        where = (torch.get_num_threads(), x.device.index or 0, stream, _TYPES.get(x.dtype, 0))
-        getattr(self.target, kernel)(where, *map(_address, fields))
+        stream = torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else 0
+        where = (torch.get_num_threads(), like.device.index or 0, stream, _TYPES.get(like.dtype, 0))
+        getattr(self.target, kernel)(*where, **fields)
 
     def _pixels(self, x: Tensor | None) -> Any:
         return plain(x, x.dtype if x is not None and self.takes_half else torch.float32)
@@ -48,34 +38,36 @@ class Native:
         x = self._pixels(x)
         mean = x.new_empty((*x.shape[:2], rows, columns), dtype=torch.float32)
         std = torch.empty_like(mean)
-        self.launch("block_moments", x, (*x.shape, rows, columns), x, mean, std)
+        self.launch("block_moments", x, grid=(*x.shape, rows, columns), x=x, mean=mean, std=std)
         return mean, std
 
     def project(self, x: Tensor, v: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
         dtype, x, v = x.dtype, self._pixels(x), self._pixels(v)
         tangent, normal = x.new_empty(x.shape), x.new_empty(x.shape)
-        self.launch("project", x, (*x.shape, rows, columns), x, v, tangent, normal)
+        grid = (*x.shape, rows, columns)
+        self.launch("project", x, grid=grid, x=x, v=v, tangent=tangent, normal=normal)
         return tangent.to(dtype), normal.to(dtype)
 
     def restrict(self, x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
         dtype, x = x.dtype, self._pixels(x)
         out = x.new_empty(x.shape)
-        self.launch("restrict", x, (*x.shape, *mean.shape[2:]), x, plain(mean), plain(std), out)
+        grid = (*x.shape, *mean.shape[2:])
+        self.launch("restrict", x, grid=grid, x=x, mean=plain(mean), std=plain(std), out=out)
         return out.to(dtype)
 
     def min_norm(self, gram: Tensor) -> Tensor:
         dtype, size, gram = gram.dtype, gram.shape[-1], plain(gram, torch.float64)
         weights = gram.new_empty(gram.shape[:-1])
-        self.launch("min_norm", gram, weights.numel() // size, size, gram, weights)
+        problems = weights.numel() // size
+        self.launch("min_norm", gram, problems=problems, vectors=size, gram=gram, weights=weights)
         return weights.to(dtype)
 
     def philox_normal(
         self, keys: Tensor, shape: Sequence[int], timestep: int, stream: int
     ) -> Tensor:
         out = keys.new_empty((len(keys), *shape), dtype=torch.float32)
-        self.launch(
-            "noise", out, (*out.shape, 1, 1), plain(keys, keys.dtype), timestep, stream, out
-        )
+        grid, keys = (*out.shape, 1, 1), plain(keys, keys.dtype)
+        self.launch("noise", out, grid=grid, keys=keys, timestep=timestep, stream=stream, out=out)
         return out
 
     def step(
@@ -96,14 +88,24 @@ class Native:
         out = x.new_empty(x.shape)
         allocate = x.new_zeros if mean is None else x.new_empty
         statistics = allocate((*x.shape[:2], 4 + len(pulls)), dtype=torch.float32)
-        grid = (*x.shape, *((1, 1) if mean is None else mean.shape[2:]))
-        padded = [*map(self._pixels, pulls), *[None] * (MAX_VECTORS - 1 - len(pulls))]
         self.launch(
             "step",
             x,
-            *(grid, form, min_norm, len(pulls), plain(row), x, self._pixels(output), padded),
-            *(plain(mean), plain(std), self._pixels(noise), plain(keys, torch.int64)),
-            *(self._pixels(variance), out, statistics),
+            grid=(*x.shape, *((1, 1) if mean is None else mean.shape[2:])),
+            form=form,
+            min_norm=min_norm,
+            pull_count=len(pulls),
+            row=plain(row),
+            x=x,
+            output=self._pixels(output),
+            pulls=[*map(self._pixels, pulls)],
+            source_mean=plain(mean),
+            source_std=plain(std),
+            noise=self._pixels(noise),
+            keys=plain(keys, torch.int64),
+            variance=self._pixels(variance),
+            out=out,
+            statistics=statistics,
         )
         return out.to(dtype), statistics
 
@@ -112,33 +114,37 @@ class Native:
     ) -> tuple[Tensor, Tensor]:
         mean = x.new_empty((len(x), len(filters), rows, columns), dtype=torch.float32)
         std = torch.empty_like(mean)
-        self._features(x, filters, bias, mean, std, None)
+        self._features(x, filters, bias, mean, std=std)
         return mean, std
 
     def feature_pull(
         self, x: Tensor, filters: Tensor, bias: Tensor, mean: Tensor, std: Tensor
     ) -> Tensor:
         pull = x.new_empty(x.shape, dtype=torch.float32)
-        self._features(x, filters, bias, plain(mean), plain(std), pull)
+        self._features(x, filters, bias, plain(mean), std=plain(std), pull=pull)
         return pull.to(x.dtype)
 
     def _features(
-        self, x: Tensor, filters: Tensor, bias: Tensor, mean: Tensor, *rest: Tensor | None
+        self, x: Tensor, filters: Tensor, bias: Tensor, mean: Tensor, **rest: Tensor
     ) -> None:
-        inputs = map(plain, (x, filters, bias))
-        self.launch("features", x, (*x.shape, *mean.shape[2:]), len(filters), *inputs, mean, *rest)
+        self.launch(
+            "features",
+            x,
+            grid=(*x.shape, *mean.shape[2:]),
+            filter_count=len(filters),
+            x=plain(x),
+            filters=plain(filters),
+            bias=plain(bias),
+            mean=mean,
+            **rest,
+        )
 
     def norm_forward(
         self, x: Tensor, gain: Tensor, shift: Tensor, groups: int, epsilon: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         out = x.new_empty(x.shape, dtype=torch.float32)
         mean, inverse_std = out.new_empty((len(x), groups)), out.new_empty((len(x), groups))
-        self.launch(
-            "norm_forward",
-            x,
-            *(len(x), x.shape[1] * x.shape[2], x.shape[3], groups, epsilon),
-            *(*map(plain, (x, gain, shift)), mean, inverse_std, None, out, None, None),
-        )
+        self._norm("norm_forward", x, gain, shift, mean, inverse_std, epsilon=epsilon, out=out)
         return out.to(x.dtype), mean, inverse_std
 
     def norm_backward(
@@ -146,14 +152,36 @@ class Native:
     ) -> tuple[Tensor, Tensor, Tensor]:
         out = x.new_empty(x.shape, dtype=torch.float32)
         gain_gradient, shift_gradient = out.new_empty(gain.shape), out.new_empty(gain.shape)
-        self.launch(
-            "norm_backward",
-            x,
-            *(len(x), x.shape[1] * x.shape[2], x.shape[3], mean.shape[1], 0.0),
-            *map(plain, (x, gain, shift, mean, scale, gradient)),
-            *(out, gain_gradient, shift_gradient),
+        results = {"out": out, "gain_gradient": gain_gradient, "shift_gradient": shift_gradient}
+        self._norm(
+            "norm_backward", x, gain, shift, mean, scale, out_gradient=plain(gradient), **results
         )
         return out.to(x.dtype), gain_gradient, shift_gradient
+
+    def _norm(
+        self,
+        kernel: str,
+        x: Tensor,
+        gain: Tensor,
+        shift: Tensor,
+        mean: Tensor,
+        inverse_std: Tensor,
+        **rest: Any,
+    ) -> None:
+        self.launch(
+            kernel,
+            x,
+            images=len(x),
+            pixels=x.shape[1] * x.shape[2],
+            channels=x.shape[3],
+            groups=mean.shape[1],
+            x=plain(x),
+            gain=plain(gain),
+            shift=plain(shift),
+            mean=plain(mean),
+            inverse_std=plain(inverse_std),
+            **rest,
+        )
 
 
 try:

@@ -1,4 +1,6 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -7,7 +9,14 @@ from support import relative_error
 
 from sddm_fast.models.layer import resampled
 from sddm_fast.ops import native
-from sddm_fast.ops.conv import HALVE, Activation, DifferentiableConv, PackedWeight, fused_conv
+from sddm_fast.ops.conv import (
+    HALVE,
+    Activation,
+    DifferentiableConv,
+    PackedWeight,
+    frozen,
+    fused_conv,
+)
 
 
 @pytest.mark.parametrize(
@@ -70,3 +79,31 @@ def test_gradients_match_float64(kernel, sides):
     exact = F.conv2d(*(x.double() for x in inputs), padding=kernel // 2)
     for ours, wanted in zip(found, torch.autograd.grad(exact, inputs, gradient), strict=True):
         assert relative_error(ours, wanted) < 1e-5
+
+
+@pytest.mark.skipif(not native.INSTRUCTION_SETS, reason="the kernels were not built")
+def test_threads_that_share_weights_get_the_serial_results():
+    weight, bias, cache = torch.randn(48, 48, 3, 3), torch.randn(48), PackedWeight()
+    inputs = [torch.randn(1, 48, side, side) for side in (4, 16, 40)]  # each has its own form
+
+    def convolve(index):
+        with frozen() if index % 2 else nullcontext():
+            return fused_conv([inputs[index % 3]], weight, cache, bias, Activation())
+
+    serial = [convolve(index) for index in range(3)]
+    with ThreadPoolExecutor(4) as pool:
+        for index, found in enumerate(pool.map(convolve, range(500))):
+            assert torch.equal(found, serial[index % 3])
+
+
+@pytest.mark.skipif(not native.INSTRUCTION_SETS, reason="the kernels were not built")
+def test_one_frozen_thread_does_not_hide_new_weights_from_another():
+    weight, x, cache = torch.randn(8, 8, 3, 3), torch.randn(1, 8, 4, 4), PackedWeight()
+
+    def convolve():
+        return fused_conv([x], weight, cache, torch.zeros(8), Activation())
+
+    with frozen(), ThreadPoolExecutor(1) as pool:
+        before = convolve()
+        weight.data.neg_()
+        assert torch.equal(pool.submit(convolve).result(), -before)
