@@ -8,11 +8,12 @@ def doctor() -> None:
     """List the backends, say why any is missing, and check each against the reference."""
     import torch
 
-    from sddm_fast.models.loading import find_device
-    from sddm_fast.ops import backends, native, selfcheck
+    from sddm_fast import hardware
+    from sddm_fast.ops import backends, native
 
-    best, cpu = find_device("auto"), torch.device("cpu")
-    gpu = torch.cuda.get_device_name(best) if best.type == "cuda" else "no GPU"
+    best, cpu = hardware.find_device("auto"), torch.device("cpu")
+    names = {"cuda": torch.cuda.get_device_name, "mps": lambda _: "Apple's GPU"}
+    gpu = names[best.type](best) if best.type in names else "no GPU"
     say(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {gpu}")
     say("reference  ok")
     wrong = False
@@ -20,12 +21,13 @@ def doctor() -> None:
         device = cpu if name == "cpu" else best
         if obstacle := backends.obstacle(name, device.type):
             say(f"{name:<10} missing: {obstacle}")
-        elif problems := selfcheck.mismatches(name, device):
-            say(f"{name:<10} WRONG: {'; '.join(problems)}")
+        elif fault := hardware.Hardware(device, hardware.chip_of(device), name).mismatch():
+            say(f"{name:<10} WRONG: {fault}")
             wrong = True
         else:
             say(f"{name:<10} ok ({native.INSTRUCTION_SETS[0] if name == 'cpu' else device})")
-    say(f"auto picks {backends.choose('auto', best, torch.float32)} on {best}")
+    picked = hardware.choose(best)
+    say(f"auto picks {picked.backend} on {best}, and {picked.precision(True)} for pictures")
     raise SystemExit(int(wrong))
 
 

@@ -13,6 +13,8 @@ from sddm_fast.ops import native, reference
 NAMES = ("reference", "cpu", "triton", "cuda")
 # The CUDA backend has the manifold's ops; the network's and the energy's come from Triton.
 NOT_IN_CUDA = ("feature_moments", "feature_pull", "group_norm_silu")
+PREFERRED = {"cuda": ("triton", "cuda"), "cpu": ("cpu",)}  # by "auto", before the reference
+FAILED: set[tuple[str, torch.device]] = set()  # a self-check, so "auto" takes them no more
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
@@ -20,7 +22,6 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-@torch.compiler.assume_constant_result
 def obstacle(backend: str, device_type: str) -> str | None:
     """Why the backend cannot run on such a device, or None if it can."""
     if backend == "reference":
@@ -41,9 +42,8 @@ def obstacle(backend: str, device_type: str) -> str | None:
 def choose(backend: str, device: torch.device, dtype: torch.dtype, op: str = "") -> str:
     """Resolve "auto", and refuse a named backend that cannot do the job."""
     if backend == "auto":
-        preferred = ("triton", "cuda") if device.type == "cuda" else ("cpu",)
-        for name in preferred:
-            if _refusal(name, device, dtype, op) is None:
+        for name in PREFERRED.get(device.type, ()):
+            if (name, device) not in FAILED and _refusal(name, device, dtype, op) is None:
                 return name
         return "reference"
     if backend not in NAMES:

@@ -1,4 +1,4 @@
-"""A quick comparison of a backend with the reference, on the machine at hand."""
+"""A quick comparison of a backend with the reference, op by op."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sddm_fast import ops
 from sddm_fast.errors import first_line
-from sddm_fast.ops import backends, conv
+from sddm_fast.ops import backends
 
 TOLERANCE = 1e-4  # of the reference's norm
 
@@ -44,29 +44,30 @@ def _cases(device: torch.device) -> dict[str, Callable[[str], Any]]:
         "group_norm_silu": lambda b: ops.group_norm_silu(
             x, 1, gain, gain, backend=backends.beside(b)
         ),
-    } | ({"conv": lambda b: _conv(b, x, filters)} if device.type == "cpu" else {})
+    }
 
 
-def _conv(backend: str, x: Tensor, filters: Tensor) -> Tensor:
-    if backend != "cpu":
-        return torch.conv2d(x, filters, padding=1)
-    return conv.fused_conv([x], filters, conv.PackedWeight(), torch.zeros(1), conv.Activation())
+def difference(
+    name: str, case: Callable[[Any], Any], ours: Any, reference: Any, tolerance: float = TOLERANCE
+) -> str | None:
+    """A line, if the case fails for ours or differs from the reference's."""
+
+    def flat(result: Any) -> Tensor:
+        return torch.cat([part.flatten().cpu().double() for part in result])
+
+    try:
+        found, wanted = flat(case(ours)), flat(case(reference))
+    except Exception as failure:
+        return f"{name} failed: {first_line(failure)}"
+    error = float((found - wanted).norm() / wanted.norm())
+    return None if error <= tolerance else f"{name} is off by {error:.1e}"
+
+
+def mismatch(backend: str, device: torch.device) -> str | None:
+    """The first op that fails or differs from the reference, if any does."""
+    lines = (difference(name, case, backend, "reference") for name, case in _cases(device).items())
+    return next(filter(None, lines), None)
 
 
 def mismatches(backend: str, device: torch.device) -> list[str]:
-    """One line for each op that fails or differs from the reference."""
-
-    def flat(result: Any) -> Tensor:
-        return torch.cat([part.flatten().double() for part in result])
-
-    lines = []
-    for name, case in _cases(device).items():
-        wanted = flat(case("reference"))
-        try:
-            error = float((flat(case(backend)) - wanted).norm() / wanted.norm())
-        except Exception as failure:
-            lines.append(f"{name} failed: {first_line(failure)}")
-            continue
-        if not error <= TOLERANCE:
-            lines.append(f"{name} is off by {error:.1e}")
-    return lines
+    return list(filter(None, [mismatch(backend, device)]))

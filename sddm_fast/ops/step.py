@@ -11,6 +11,7 @@ from sddm_fast.ops import backends, checks, reference, registry
 from sddm_fast.ops.coefficients import FIRST_RATIO, step_coefficients
 from sddm_fast.ops.constants import MAX_VECTORS, MOMENTS, NO_MANIFOLD, statistics_dtype
 from sddm_fast.ops.noise import Philox, check_stream
+from sddm_fast.transfer import to_device
 
 
 def _fake_step(x: Tensor, output: Tensor, pulls: list[Tensor], *_: object) -> tuple[Tensor, Tensor]:
@@ -97,7 +98,7 @@ def manifold_step(
     if isinstance(noise, Philox):
         check_stream(noise.keys, noise.timestep)
         keys, timestep, noise = noise.keys, noise.timestep, None
-        keys = keys.to(x.device, non_blocking=True) if keys.is_cpu else keys
+        keys = to_device(keys, x.device) if keys.is_cpu else keys
     coefficients = step_coefficients(
         abar_t, abar_s, eta=eta, step_size=step_size, clip=clip, timestep=timestep
     )
@@ -105,7 +106,7 @@ def manifold_step(
     return table_step(
         x,
         eps,
-        row.to(x.device, non_blocking=True),
+        to_device(row, x.device),
         pulls=list(pulls),
         moments=(source_mean, source_std),
         noise=noise,

@@ -1,0 +1,122 @@
+"""Calling a network whose weights are fixed: its precision, and its CUDA graphs."""
+
+import copy
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sddm_fast.models.graphs import Graphs
+from sddm_fast.models.layer import Layer
+from sddm_fast.models.unet import UNet
+from sddm_fast.ops.recycling import recycling
+
+_lock = threading.Lock()
+_precision_before: list[str] = []  # an entry for each `without_tf32` that is open, in any thread
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """cuDNN rounds float32 convolutions to 10 bits unless told not to, for the whole process."""
+    conv = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    with _lock:
+        _precision_before.append(conv.fp32_precision)
+        conv.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        with _lock:
+            conv.fp32_precision = _precision_before.pop()
+
+
+class _Prepared:
+    """What is kept beside a U-Net for one precision: its weights in that type, and its graphs."""
+
+    def __init__(self, unet: UNet, dtype: torch.dtype) -> None:
+        # A graph holds the weights' addresses: it sees updates in place, but not replacements.
+        self.made_for = _identity(unet)
+        self.graphs, self.cast = Graphs(), None
+        if dtype != torch.float32:
+            # Biases and norms stay in float32, and are shared with the original.
+            weights = {id(p): nn.Parameter(p.detach(), False) for p in unet.parameters()}
+            for weight in weights.values():
+                weight.data = weight.data.to(dtype if weight.ndim > 1 else weight.dtype)
+            self.cast = copy.deepcopy(unet, weights)
+
+    def refreshed(self, unet: UNet) -> UNet:
+        if self.cast is None:
+            return unet
+        for cast, original in zip(self.cast.parameters(), unet.parameters(), strict=True):
+            if cast.dtype != original.dtype:
+                # Through .data, or autograd would refuse another thread's pending gradient.
+                cast.data.copy_(original.detach())
+        return self.cast
+
+
+def _identity(unet: UNet) -> tuple:
+    return unet.stem.backend, unet.training, *(p.data_ptr() for p in unet.parameters())
+
+
+_prepared: weakref.WeakKeyDictionary[UNet, dict[torch.dtype, _Prepared]]
+_prepared = weakref.WeakKeyDictionary()
+
+
+@torch.inference_mode(False)
+def _prepare(unet: UNet, dtype: torch.dtype) -> tuple[UNet, Graphs]:
+    with _lock:
+        kept = _prepared.setdefault(unet, {})
+        if dtype not in kept or kept[dtype].made_for != _identity(unet):
+            kept[dtype] = _Prepared(unet, dtype)
+        return kept[dtype].refreshed(unet), kept[dtype].graphs
+
+
+@contextmanager
+def _frozen(unet: UNet) -> Iterator[None]:
+    caches = [m.packed for m in unet.modules() if isinstance(m, Layer) and not m.packed.frozen]
+    for cache in caches:
+        cache.frozen = True
+    try:
+        with recycling():
+            yield
+    finally:
+        for cache in caches:
+            cache.frozen = cache.verified = False
+
+
+@contextmanager
+def running(
+    network: Callable[..., Any], precision: str, graphs: bool = False
+) -> Iterator[Callable[..., Tensor]]:
+    """Gives `call(x, t, ...)`, which returns float32, and is differentiable if x requires it.
+
+    The weights must not change inside the block. Several threads may run one network.
+    """
+    dtype, recorded = getattr(torch, precision), None
+    calls: Counter[tuple] = Counter()  # by shape
+
+    def eager(x: Tensor, *rest: Any, **options: Any) -> Tensor:
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad))
+            if dtype != torch.float32:
+                stack.enter_context(torch.autocast(x.device.type, dtype, cache_enabled=False))
+            output = network(x, *rest, **options)
+        return getattr(output, "sample", output).float()  # diffusers wraps it
+
+    def call(x: Tensor, *rest: Any, **options: Any) -> Tensor:
+        if recorded is None or (torch.is_grad_enabled() and x.requires_grad):
+            return eager(x, *rest, **options)
+        return recorded.call(eager, calls, x, *rest)
+
+    with ExitStack() as stack:
+        stack.enter_context(without_tf32())
+        if isinstance(network, UNet):
+            if graphs or network.stem.backend != "reference":
+                network, kept = _prepare(network, dtype)
+                recorded = kept if graphs else None
+            stack.enter_context(_frozen(network))
+        yield call

@@ -1,0 +1,62 @@
+"""Stand-ins for a GPU, so that the code which only a GPU would reach runs without one."""
+
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sddm_fast import hardware
+from sddm_fast.models import graphs, selfcheck
+from sddm_fast.ops import backends
+
+A100, T4 = hardware.Chip("cuda", "bfloat16"), hardware.Chip("cuda", "float16")
+APPLE = hardware.Chip("mps")
+
+
+class Tape(TorchDispatchMode):
+    """A graph on the host. Like CUDA's, it repeats kernels on fixed memory, and runs no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read a value"
+        result = op(*args, **(kwargs or {}))
+        self.steps.append((op, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        for op, args, kwargs, result in self.steps:
+            if not op.is_view:
+                args, kwargs = tree_map_only(torch.Tensor, torch.detach, (args, kwargs))
+                for old, new in zip(*map(tree_leaves, (result, op(*args, **kwargs))), strict=True):
+                    if isinstance(old, torch.Tensor):
+                        old.detach().copy_(new)
+
+
+def record_on_tape(work, device):
+    with Tape() as tape:
+        output = work()
+    return tape.replay, output
+
+
+@contextmanager
+def choices_of(chip, memory=15 * 2**30, self_check=False):
+    """The CPU gets that chip's choices. Triton is interpreted: keep the images and steps few."""
+    if torch.cuda.is_available():
+        pytest.skip("a real GPU needs no rehearsal")
+    with (
+        mock.patch.object(hardware, "chip_of", lambda device: chip),
+        mock.patch.object(hardware, "free_memory", lambda device: memory),
+        mock.patch.object(graphs, "record", record_on_tape),
+        mock.patch.object(hardware, "_chosen", cache(hardware._chosen.__wrapped__)),
+        mock.patch.object(hardware, "_fault", cache(hardware._fault.__wrapped__)),
+        mock.patch.object(backends, "FAILED", set()),
+        nullcontext() if self_check else mock.patch.object(selfcheck, "mismatch", lambda *_: None),
+    ):
+        yield
