@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sddm_fast.models import layer_gpu
 from sddm_fast.ops import backends, group_norm_silu
 from sddm_fast.ops.conv import (
     DOUBLE,
@@ -24,7 +25,8 @@ def join(sources: Sequence[Tensor]) -> Tensor:
 
 def resampled(x: Tensor, resample: int) -> Tensor:
     if resample == DOUBLE:
-        return F.interpolate(x, scale_factor=2.0, mode="nearest")
+        with torch.autocast(x.device.type, enabled=False):  # it would go to float32, and stay there
+            return F.interpolate(x, scale_factor=2.0, mode="nearest")
     return F.avg_pool2d(x, 2) if resample == HALVE else x
 
 
@@ -61,6 +63,8 @@ class Layer(nn.Module):
     ) -> Tensor:
         """Sources are joined along the channels. A spare residual may be overwritten."""
         x = sources[0]
+        if layer_gpu.applies(self, x) and scale_shift is None and bias is None:
+            return layer_gpu.layer(self, join(sources), residual)
         backend = backends.choose(self.backend, x.device, x.dtype, "group_norm_silu")
         winograd = backend == "cpu" and self._in_plain_float32(x)
         if winograd and not torch.is_grad_enabled() and not (self.training and self.dropout):

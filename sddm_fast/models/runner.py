@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from sddm_fast.models.graphs import Graphs
-from sddm_fast.models.layer import Layer
 from sddm_fast.models.unet import UNet
-from sddm_fast.ops.recycling import recycling
+from sddm_fast.ops.conv import frozen
 
 _lock = threading.Lock()
 _precision_before: list[str] = []  # an entry for each `without_tf32` that is open, in any thread
@@ -42,10 +41,12 @@ class _Prepared:
         self.made_for = _identity(unet)
         self.graphs, self.cast = Graphs(), None
         if dtype != torch.float32:
-            # Biases and norms stay in float32, and are shared with the original.
+            # Norms and the convolutions' biases stay in float32, and are shared with the original.
             weights = {id(p): nn.Parameter(p.detach(), False) for p in unet.parameters()}
-            for weight in weights.values():
-                weight.data = weight.data.to(dtype if weight.ndim > 1 else weight.dtype)
+            for module in unet.modules():
+                for p in module.parameters(recurse=False):
+                    if p.ndim > 1 or isinstance(module, nn.Linear):
+                        weights[id(p)] = nn.Parameter(p.detach().to(dtype), False)
             self.cast = copy.deepcopy(unet, weights)
 
     def refreshed(self, unet: UNet) -> UNet:
@@ -73,19 +74,6 @@ def _prepare(unet: UNet, dtype: torch.dtype) -> tuple[UNet, Graphs]:
         if dtype not in kept or kept[dtype].made_for != _identity(unet):
             kept[dtype] = _Prepared(unet, dtype)
         return kept[dtype].refreshed(unet), kept[dtype].graphs
-
-
-@contextmanager
-def _frozen(unet: UNet) -> Iterator[None]:
-    caches = [m.packed for m in unet.modules() if isinstance(m, Layer) and not m.packed.frozen]
-    for cache in caches:
-        cache.frozen = True
-    try:
-        with recycling():
-            yield
-    finally:
-        for cache in caches:
-            cache.frozen = cache.verified = False
 
 
 @contextmanager
@@ -118,5 +106,5 @@ def running(
             if graphs or network.stem.backend != "reference":
                 network, kept = _prepare(network, dtype)
                 recorded = kept if graphs else None
-            stack.enter_context(_frozen(network))
+            stack.enter_context(frozen())
         yield call

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sddm_fast.models import layer_gpu
 from sddm_fast.models.config import UNetConfig
 from sddm_fast.models.layer import Layer, join, resampled
 from sddm_fast.ops.conv import DOUBLE, HALVE, KEEP_SIZE
@@ -53,13 +54,17 @@ class Block(nn.Module):
 
     def forward(self, time: Tensor, *sources: Tensor) -> Tensor:
         embedding = self.time(time)
-        h = self.first(*sources, bias=None if self.scale_shift else embedding)
+        bias, scale_shift = (None, embedding) if self.scale_shift else (embedding, None)
+        if layer_gpu.applies(self.second, sources[0]):
+            layers = (self.first, self.second, self.shortcut)
+            return layer_gpu.block(*layers, sources, bias, scale_shift)
+        h = self.first(*sources, bias=bias)
         residual = join(sources) if self.shortcut is None else self.shortcut(*sources)
         if self.first.resample == HALVE:
             residual = resampled(residual, HALVE)
         return self.second(
             h,
-            scale_shift=embedding if self.scale_shift else None,
+            scale_shift=scale_shift,
             residual=residual,
             spare_residual=residual is not sources[0],
             double_residual=self.first.resample == DOUBLE,
@@ -84,11 +89,12 @@ class Attention(nn.Module):
 class Halve(nn.Module):
     def __init__(self, c: UNetConfig, width: int) -> None:
         super().__init__()
-        self.pad_after = c.pad_after
+        self.pad_after, self.backend = c.pad_after, "reference"
         self.conv = nn.Conv2d(width, width, 3, stride=2, padding=0 if c.pad_after else 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.pad(x, (0, 1, 0, 1)) if self.pad_after else x)
+        x = F.pad(x, (0, 1, 0, 1)) if self.pad_after else x
+        return layer_gpu.convolve(self.conv, x) if layer_gpu.applies(self, x) else self.conv(x)
 
 
 class Level(nn.Module):
@@ -195,7 +201,7 @@ class UNet(nn.Module):
     def use_backend(self, backend: str) -> None:
         self.channels_last = backend != "reference"
         for module in self.modules():
-            if isinstance(module, Layer):
+            if isinstance(module, Layer | Halve):
                 module.backend = backend
 
     def start_as_identity(self) -> None:

@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sddm_fast.ops import triton as kernels
-from sddm_fast.ops.constants import MOMENTS, NO_MANIFOLD
+from sddm_fast.ops.constants import DOUBLE, HALVE, KEEP_SIZE, MOMENTS, NO_MANIFOLD
 
 
 def describe(compiled, dtype):
@@ -51,6 +51,13 @@ def launch_everything():
         h, gain = empty(4, 64, 64, 384, dtype=dtype), empty(4, 384)
         _, *statistics = kernels.norm_forward(h, gain, gain, 32, 1e-5)
         kernels.norm_backward(h, h, gain, gain, *statistics)
+    for residual in (h, empty(4, 32, 32, 384, dtype=h.dtype)):
+        _, sums = kernels.finish(h, [empty(384), gain], residual)
+    tables = ([empty(768)], empty(768), empty(768), empty(4, 1536, dtype=h.dtype))
+    for resample in (KEEP_SIZE, DOUBLE, HALVE):
+        kernels.activate([h, h], [sums, sums], *tables, 32, 1e-5, True, resample, True)
+    kernels.activate([h], [], [gain], None, None, None, 0, 0.0, True, KEEP_SIZE, False)
+    kernels.finish(empty(1, 8, 8, 3), [empty(3)], None)
     x, features = empty(4, 3, 256, 256), empty(4, 64, 16, 16)
     kernels.step(x, x, [x] * 3, mean, mean, row, x, None, x, MOMENTS, True)
     kernels.feature_moments(x, empty(64, 3, 3, 3), empty(64), 16, 16)

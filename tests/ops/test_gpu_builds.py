@@ -18,7 +18,7 @@ STREAMING = {
     "measure",
     "advance",
     "plain",
-    "part_moments",
+    "finish",
     "activate",
     "part_gradients",
     "input_gradient",

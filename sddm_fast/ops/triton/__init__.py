@@ -2,6 +2,7 @@
 
 from sddm_fast.ops.triton.feature_pull import feature_moments, feature_pull
 from sddm_fast.ops.triton.group_norm import norm_backward, norm_forward
+from sddm_fast.ops.triton.layer import activate, finish, map_sums
 from sddm_fast.ops.triton.min_norm import min_norm
 from sddm_fast.ops.triton.moments import block_moments
 from sddm_fast.ops.triton.noise import philox_normal
@@ -10,9 +11,12 @@ from sddm_fast.ops.triton.restrict import restrict
 from sddm_fast.ops.triton.step import step
 
 __all__ = [
+    "activate",
     "block_moments",
     "feature_moments",
     "feature_pull",
+    "finish",
+    "map_sums",
     "min_norm",
     "norm_backward",
     "norm_forward",
