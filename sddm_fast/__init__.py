@@ -7,13 +7,22 @@ from sddm_fast.errors import InputError
 
 if TYPE_CHECKING:
     from sddm_fast import ops
+    from sddm_fast.models.config import Domain
+    from sddm_fast.models.denoiser import Denoiser
+    from sddm_fast.models.levels import Level
     from sddm_fast.models.loading import load_model
     from sddm_fast.sampling.translate import translate
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "load_model", "ops", "translate"]
+__all__ = ["Denoiser", "Domain", "InputError", "Level", "load_model", "ops", "translate"]
 
-_HOMES = {"load_model": "models.loading", "translate": "sampling.translate"}
+_HOMES = {
+    "Denoiser": "models.denoiser",
+    "Domain": "models.config",
+    "Level": "models.levels",
+    "load_model": "models.loading",
+    "translate": "sampling.translate",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -23,3 +32,7 @@ def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"sddm_fast.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'sddm_fast' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

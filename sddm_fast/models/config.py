@@ -1,5 +1,6 @@
 """Everything about a model but its weights."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from sddm_fast.errors import InputError
 from sddm_fast.io.normalise import Normalisation, Pixels
+from sddm_fast.models.instrument import Instrument
+from sddm_fast.models.levels import Level
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,16 @@ class UNetConfig:
     def multiple(self) -> int:
         return 2 ** (len(self.widths) - 1)
 
+    @property
+    def reach(self) -> int | None:
+        """How many pixels away an input still matters; None if a norm or attention sees all."""
+        if self.groups or self.attention or self.middle_attention:
+            return None
+        # A 3x3 convolution sees one pixel of its level further, and a block has two.
+        blocks = 2 * (2 * self.blocks + 1) * (2 * self.multiple - 1) + 4 * self.multiple
+        resampling = (7 if self.residual_resampling else 3) * (self.multiple - 1)
+        return 2 + blocks + resampling
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -63,23 +76,39 @@ class Schedule:
             raise InputError(f"the schedule needs {self.timesteps} betas between 0 and 1")
         return np.cumprod(1 - betas)
 
+    def level(self, t: float) -> Level:
+        """Between whole timesteps, the logarithm of the signal-to-noise ratio is interpolated."""
+        return Level.at_snr(math.exp(-np.interp(t, np.arange(self.timesteps), _log_noise(self))))
+
+    def time(self, level: Level) -> float:
+        """The inverse of `level`. A level beyond the schedule's ends gets the nearer end."""
+        t = np.interp(-math.log(level.snr), _log_noise(self), np.arange(self.timesteps))
+        return round(float(t), 6)  # so that a whole timestep comes back whole
+
+
+@functools.lru_cache(maxsize=8)
+def _log_noise(schedule: Schedule) -> np.ndarray:
+    abar = schedule.abar()
+    return np.log((1 - abar) / abar)
+
 
 @dataclass(frozen=True)
-class Diffusion:
-    """What a network's output means, and the data that it was trained on."""
+class Domain:
+    """The images that a model takes and gives, in the user's terms."""
 
     channels: int = 3
-    size: int = 256
-    schedule: Schedule = field(default_factory=Schedule)
-    prediction: str = "epsilon"  # epsilon, v or sample
+    size: int = 256  # the shorter side that it was trained at
+    clip: tuple[float, float] | None = (-1.0, 1.0)  # of the clean estimate, in the model's range
     learned_variance: bool = False
-    clip: tuple[float, float] | None = (-1.0, 1.0)
     target: Normalisation = field(default_factory=Pixels)
     source: Normalisation = field(default_factory=Pixels)
     bands: tuple[str, ...] = ()
-    scale: int = 1  # how many times coarser the sources' pixels are
+    scale: int | float = 1  # how many times coarser the sources' pixels are
     condition_channels: int = 0  # above 0 for a paired model
-    residual: bool = False  # the network models target - condition
+    condition_bands: tuple[str, ...] = ()  # where they differ from the target's
+    pixel_scale: float | None = None  # the target's, in arcseconds
+    source_pixel_scale: float | None = None
+    instrument: Instrument | None = None
 
     @property
     def pictures(self) -> bool:
@@ -88,3 +117,16 @@ class Diffusion:
     @property
     def source_channels(self) -> int:
         return self.condition_channels or self.channels
+
+    @property
+    def source_bands(self) -> tuple[str, ...]:
+        return self.condition_bands or self.bands
+
+
+@dataclass(frozen=True)
+class Diffusion(Domain):
+    """A domain, and what the network's output means. Only models/ reads these fields."""
+
+    schedule: Schedule = field(default_factory=Schedule)
+    prediction: str = "epsilon"  # epsilon, v or sample
+    residual: bool = False  # the network models target - condition

@@ -6,27 +6,20 @@ from typing import Any
 
 import torch
 
+from sddm_fast import hardware
 from sddm_fast.errors import InputError, first_line
+from sddm_fast.hardware import find_device  # noqa: F401
 from sddm_fast.io.atomic import read_json
 from sddm_fast.models.config import Diffusion, Schedule
+from sddm_fast.models.denoiser import Denoiser
 from sddm_fast.models.formats import ddim, diffusers, guided_diffusion, run
 from sddm_fast.models.model import Model
 from sddm_fast.models.unet import UNet
 from sddm_fast.models.weights import Hints, read_weights
-from sddm_fast.ops import backends
 
 SHIPPED = Path(__file__).parent.parent / "shipped"
 SHIPPED_MODELS = ("sdss-to-cfhtls", "cfhtls")
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
-
-
-def find_device(name: str | torch.device) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"device {name} is not available: {first_line(error)}") from error
 
 
 def load_model(
@@ -39,8 +32,7 @@ def load_model(
 
     `hints` are for bare checkpoints: head_channels, heads, attention_order, image_size, schedule.
     """
-    device = find_device(device)
-    backends.choose(backend, device, torch.float32)
+    chosen = hardware.choose(device, backend)
     path, given = _locate(str(path_or_hub_id)), Hints(**hints)
     if path.is_file():
         unet, config = _load_checkpoint(path, given)
@@ -50,12 +42,12 @@ def load_model(
         unet, config = run.load(path)
     else:
         unet, config = diffusers.load(path)
-    return _ready(unet, config, device, backend)
+    return _ready(unet, config, chosen)
 
 
-def as_model(model: Any, like: torch.Tensor) -> Model:
-    """Accepts a Model, a diffusers pipeline, or a callable (x, t) → ε on the default schedule."""
-    if isinstance(model, Model):
+def as_model(model: Any, like: torch.Tensor) -> Denoiser:
+    """Accepts a Denoiser, a diffusers pipeline, or a callable (x, t) → ε on the usual schedule."""
+    if isinstance(model, Denoiser):
         return model
     if hasattr(model, "unet") and hasattr(model, "scheduler"):
         if hasattr(model, "vae") or hasattr(model, "vqvae"):
@@ -65,18 +57,15 @@ def as_model(model: Any, like: torch.Tensor) -> Model:
             for part in (model.unet, model.scheduler)
         )
         converted = diffusers.convert(Path("pipeline"), unet, scheduler, model.unet.state_dict())
-        return _ready(*converted, model.unet.device, "auto")
+        return _ready(*converted, hardware.choose(model.unet.device))
     if not callable(model):
         raise InputError("model must come from load_model, or be a pipeline or a callable (x, t)")
     return Model(model, Diffusion(channels=like.shape[1], size=min(like.shape[2:])))
 
 
-def _ready(unet: UNet, config: Diffusion, device: torch.device, backend: str) -> Model:
+def _ready(unet: UNet, config: Diffusion, chosen: hardware.Hardware) -> Model:
     config.schedule.abar()  # a schedule that cannot work is refused now
-    model = Model(unet, config, backend).to(device).eval().requires_grad_(False)
-    if device.type == "cuda" and backend != "reference":
-        model.to(memory_format=torch.channels_last)
-    return model
+    return chosen.place(Model(unet, config, chosen.backend)).eval().requires_grad_(False)
 
 
 def _locate(name: str) -> Path:

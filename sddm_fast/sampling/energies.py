@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +12,15 @@ from torch import Tensor
 from sddm_fast import ops
 from sddm_fast.errors import InputError
 from sddm_fast.io.images import reading
+from sddm_fast.models.denoiser import Denoiser
+from sddm_fast.models.levels import Level
 from sddm_fast.models.loading import load_model
 from sddm_fast.models.model import Model
-from sddm_fast.models.unet import UNet
 from sddm_fast.ops import backends
+from sddm_fast.sampling.batch import Batch
 from sddm_fast.sampling.lowpass import LowPass
-from sddm_fast.sampling.plan import Level, Plan
+from sddm_fast.sampling.settings import Settings
+from sddm_fast.transfer import to_device
 
 Pull = Callable[[Tensor, Tensor, Level], Tensor]
 FILTER_COUNT = 64
@@ -41,7 +45,7 @@ def as_extractor(extractor: Model | str | Path | None, device: torch.device, bac
             "`train A --classify B`. Without one, pass --energy faithfulness"
         )
     model = extractor if isinstance(extractor, Model) else load_model(extractor, device, backend)
-    if isinstance(model.network, UNet) and model.network.config.decoder:
+    if model.denoises:
         raise InputError("the extractor must be a domain classifier, not a diffusion model")
     return model
 
@@ -55,40 +59,56 @@ def by_autograd(energy: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return -torch.autograd.grad(value.sum(), x)[0]
 
 
-def _feature(plan: Plan, source: Tensor, backend: str) -> Pull:
-    given = plan.settings.filters
+def _feature(settings: Settings, batch: Batch, grid: tuple[int, int]) -> Pull:
+    given, source = settings.filters, batch.source
     if isinstance(given, str | Path):
         given = read_filters(Path(given))
     filters, bias = (filter_bank(source.shape[1]), None) if given is None else given
-    filters, bias = filters.to(source), None if bias is None else bias.to(source)
-    backend = backends.beside(backend)
-    moments = ops.feature_moments(source, filters, bias, plan.grid, backend)
+    filters = to_device(filters.float(), source.device)
+    bias = None if bias is None else to_device(bias.float(), source.device)
+    backend = backends.beside(batch.backend)
+    moments = ops.feature_moments(source, filters, bias, grid, backend)
     return lambda x, *_: ops.feature_pull(x, filters, bias, *moments, backend)
 
 
-def _faithfulness(plan: Plan, source: Tensor, backend: str) -> Pull:
-    lowpass = LowPass(source, plan.settings.lowpass)
+def _faithfulness(settings: Settings, batch: Batch, grid: tuple[int, int]) -> Pull:
+    lowpass = LowPass(batch.source, settings.lowpass)
     return lambda x, noised, _: by_autograd(lambda x: lowpass(x - noised).square(), x)
 
 
-def _realism(plan: Plan, source: Tensor, backend: str) -> Pull:
-    extractor = as_extractor(plan.settings.extractor, source.device, backend)
+def _realism(settings: Settings, batch: Batch, grid: tuple[int, int]) -> Pull:
+    extractor = as_extractor(settings.extractor, batch.source.device, batch.backend)
+    features = batch.held.enter_context(extractor.extracting(batch.hardware, batch.precision))
 
     def pull(x: Tensor, noised: Tensor, level: Level) -> Tensor:
-        t = torch.full((len(x),), level.t, device=x.device)
-        theirs = extractor(noised, t)
-        return by_autograd(lambda x: F.cosine_similarity(extractor(x, t), theirs).mean((1, 2)), x)
+        theirs = features(noised, level)
+        return by_autograd(
+            lambda x: F.cosine_similarity(features(x, level), theirs).mean((1, 2)), x
+        )
 
     return pull
 
 
-def make_pulls(plan: Plan, source: Tensor, backend: str) -> list[Pull]:
+class Moment(NamedTuple):
+    """The level, as a user's energy gets it."""
+
+    t: int
+    abar: float
+
+
+def make_pulls(
+    settings: Settings, batch: Batch, model: Denoiser, grid: tuple[int, int] = (1, 1)
+) -> list[Pull]:
     builtin = {"feature": _feature, "faithfulness": _faithfulness, "realism": _realism}
 
     def custom(energy: Callable) -> Pull:
-        return lambda x, _, level: by_autograd(lambda x: energy(x, source, level), x)
+        def pull(x: Tensor, _: Tensor, level: Level) -> Tensor:
+            moment = Moment(round(model.time(level)), level.abar)
+            return by_autograd(lambda x: energy(x, batch.source, moment), x)
+
+        return pull
 
     return [
-        builtin[energy](plan, source, backend) if isinstance(energy, str) else custom(energy)
-        for energy in plan.settings.energies or ()
+        builtin[energy](settings, batch, grid) if isinstance(energy, str) else custom(energy)
+        for energy in settings.energies or ()
     ]

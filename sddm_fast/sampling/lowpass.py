@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sddm_fast.transfer import to_device
+
 Axis = Callable[[int, int], tuple[Tensor, Tensor]]
 
 
@@ -33,7 +35,10 @@ class LowPass:
     def __init__(self, like: Tensor, coarse: int, axis: Axis = bicubic) -> None:
         sides = like.shape[2:]
         self.vertical, self.horizontal = (
-            [m.to(like.device) for m in axis(side, min(side, round(coarse * side / min(sides))))]
+            [
+                to_device(m, like.device)
+                for m in axis(side, min(side, round(coarse * side / min(sides))))
+            ]
             for side in sides
         )
 

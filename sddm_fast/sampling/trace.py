@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from sddm_fast.io.sheets import plotting
-from sddm_fast.sampling.plan import Visit
+from sddm_fast.sampling.batch import Visit
 
 # At a Pareto-stationary point <v, v0> is zero, give or take this share of <v0, v0>.
 _ROUNDING = 1e-6
@@ -19,9 +19,9 @@ class Trace:
         self.sums: dict[tuple[int, bool], np.ndarray] = {}
 
     def add(self, visit: Visit, statistics: Tensor) -> None:
-        cases = statistics.flatten(0, 1).double().cpu().numpy()
+        cases = statistics.flatten(0, 1).cpu().double().numpy()
         opposed, sums = (cases[:, 2] < -_ROUNDING).sum(), cases.sum(0)
-        key = visit.here.t, visit.here == visit.next
+        key = visit.t, visit.t == visit.s
         self.sums[key] = self.sums.get(key, 0) + np.r_[len(cases), opposed, sums[:2], sums[3:]]
 
     def merge(self, other: "Trace") -> None:

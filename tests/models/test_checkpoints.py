@@ -76,8 +76,8 @@ def test_bad_checkpoints_get_a_clear_error_and_run_nothing(tmp_path, photo_model
 
 def test_a_later_format_version_is_refused(tmp_path, photo_model):
     path = shutil.copytree(photo_model, tmp_path / "run") / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"sddm_fast_model": 2}))
-    with pytest.raises(InputError, match="version 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"sddm_fast_model": 3}))
+    with pytest.raises(InputError, match="version 3"):
         load_model(path.parent)
 
 
@@ -93,8 +93,8 @@ def test_compact_export_keeps_the_model(tmp_path, photo_model):
     "old, new, words",
     [
         ('"kind": "linear",', "", "kind"),
-        ('"size": 16', '"size": "16"', "size cannot be"),
-        ('"sddm_fast_model": 1', '"sddm_fast_model": 2', "upgrade"),
+        ('"size": 16', '"size": "16"', "diffusion.size is missing, unknown or of the wrong type"),
+        ('"sddm_fast_model": 2', '"sddm_fast_model": 3', "upgrade"),
     ],
 )
 def test_a_damaged_run_config_is_refused(tmp_path, old, new, words):

@@ -5,16 +5,18 @@ import pytest
 
 from sddm_fast import InputError
 from sddm_fast.models.config import Diffusion
-from sddm_fast.sampling.plan import make_plan, subsequence
+from sddm_fast.models.model import Model
+from sddm_fast.sampling.methods import make_method
 from sddm_fast.sampling.settings import make_settings
+from sddm_fast.sampling.timesteps import subsequence
 
 
 def plan(sides=(32, 32), model=None, **settings):
-    return make_plan(make_settings(**settings), model or Diffusion(), *sides)
+    return make_method(make_settings(**settings), Model(None, model or Diffusion()), sides)
 
 
 def last_guided(p):
-    return [visit.next.t for visit in p.visits if visit.guided][-1]
+    return [visit.s for visit in p.visits if visit.guided][-1]
 
 
 @pytest.mark.parametrize(
@@ -39,10 +41,17 @@ def test_the_paper_preset():
         "large",
         505,
     )
-    assert sorted({v.here.t for v in p.visits}) == np.linspace(0, 999, 100).round().tolist()
+    assert sorted({v.t for v in p.visits}) == np.linspace(0, 999, 100).round().tolist()
     refinements = [i for i, v in enumerate(p.visits) if v.here == v.next]
     assert len(refinements) == 4
-    assert p.visits[refinements[-1] + 1].next.t == 505
+    assert p.visits[refinements[-1] + 1].s == 505
+
+
+@pytest.mark.parametrize("method", ["sddm", "ilvr", "sdedit"])
+def test_a_later_start_keeps_the_paper_presets_stride(method):
+    whole = [visit.t for visit in plan((256, 256), preset="paper", policy=1).visits]
+    late = plan((256, 256), method=method, preset="paper", policy=1, start=0.7)
+    assert [visit.t for visit in late.visits] == whole[30:]
 
 
 def test_policies_and_a_lower_t0():
@@ -50,7 +59,7 @@ def test_policies_and_a_lower_t0():
     assert len(never.visits) == 12
     assert len(always.visits) == 12 + sum(visit.guided for visit in never.visits)
     assert plan(t0=0.05).visits[0].here == plan().visits[0].here
-    assert plan(t0=0.6).visits[0].here.t > 600
+    assert plan(t0=0.6).visits[0].t > 600
 
 
 def test_any_subsequence_holds_its_landmarks():
@@ -84,7 +93,10 @@ def test_each_step_goes_to_the_next_entry(steps):
         ({"t0": 1.0}, "no step would be guided"),
         ({"timesteps": [5, 9]}, "fall"),
         ({"variance": "learned"}, "no learned variance"),
-        ({"method": "sdedit", "grid": 4}, "belong to sddm"),
+        ({"method": "sdedit", "grid": 4}, "grid does not belong to sdedit"),
+        ({"method": "sdedti"}, "method must be one of"),
+        ({"spacing": 1e-9}, "spacing"),
+        ({"clip": (1, -1)}, "clip"),
         ({"stpes": 5}, "no setting called stpes"),
     ],
 )

@@ -1,22 +1,22 @@
 import math
+from contextlib import ExitStack
 
 import pytest
 import torch
 from support import assert_close, random_unet, relative_error
 
 from sddm_fast import InputError, load_model, ops, translate
+from sddm_fast.hardware import Chip, Hardware
 from sddm_fast.io.normalise import upsample
 from sddm_fast.models.config import Diffusion, Schedule
 from sddm_fast.models.model import Model
 from sddm_fast.ops import backends
-from sddm_fast.sampling.denoiser import Denoiser
+from sddm_fast.sampling.batch import Batch
 from sddm_fast.sampling.energies import filter_bank
 from sddm_fast.sampling.lowpass import LowPass, cosine
-from sddm_fast.sampling.methods import method_for
-from sddm_fast.sampling.network import Runner
 from sddm_fast.sampling.settings import Settings
 from sddm_fast.sampling.trace import Trace
-from sddm_fast.sampling.translate import plan_for, run_loop
+from sddm_fast.sampling.translate import plan_for
 
 ABAR = torch.from_numpy(Schedule().abar())
 SPREAD = 0.3
@@ -70,7 +70,7 @@ def test_sddm_is_the_method_as_written():
         v = w * v0 + (1 - w) * v1
         x = {"guided": onto(m - v0 + v + noise, b), "refine": onto(x + v, a), "plain": m}[kind]
     settings = {"timesteps": [400, 300, 200], "t0": 0.2, "grid": grid, "refinements": 1, "order": 1}
-    assert_close(translate(gaussian_eps, y, **settings), x, 1e-4)
+    assert_close(translate(gaussian_eps, y, keys=range(2), **settings), x, 1e-4)
 
 
 def test_backend_and_batch_do_not_change_a_result(photo_model):
@@ -100,12 +100,10 @@ def test_gpu_backends_give_the_same_translation(backend, photo_model):
 def test_the_loop_never_reads_from_the_device(settings):
     """Tensors on the meta device have no values, so any such read would raise."""
     model, y = Model(random_unet().to("meta")), torch.empty(2, 3, 16, 16, device="meta")
-    plan = plan_for(model, Settings(steps=3, **settings), (16, 16))
-    method = method_for(plan)(
-        plan, model.config, y, ops.philox_keys(0, "ab").to("meta"), "reference"
-    )
-    denoiser = Denoiser(Runner(model, "float32", 512), model.config, plan.settings, y)
-    assert run_loop(method, denoiser, None).shape == y.shape
+    method = plan_for(model, Settings(steps=3, **settings), (16, 16))
+    keys, chosen = ops.philox_keys(0, "ab").to("meta"), Hardware(y.device, Chip("cpu"), "reference")
+    batch = Batch(y, y, None, 3, keys, 0, chosen, "float32", model.denoise, ExitStack())
+    assert method.run(batch).shape == y.shape
 
 
 @pytest.mark.parametrize("channels", [1, 3, 5])
@@ -164,7 +162,7 @@ def test_plain_sampling_converges_at_its_order(order):
     model = Model(gaussian_eps, Diffusion(clip=None))
     coarse, fine = (
         relative_error(
-            translate(model, blank, "plain", eta=0, steps=steps, order=order, spacing=2),
+            translate(model, blank, "plain", keys=[0], eta=0, steps=steps, order=order, spacing=2),
             SPREAD * start,
         )
         for steps in (20, 40)
@@ -242,9 +240,9 @@ def test_tiles_leave_no_seam():
     y = model.encode(0.03 * torch.randn(1, 5, 150, 140) + 0.2 * sources(1, 5, (150, 140)).abs())
     whole = translate(model, y, steps=4, tile=300)
     model.network.register_forward_pre_hook(lambda _, args: sizes.append(max(args[0].shape[2:])))
-    tiled = translate(model, y, steps=4)
-    assert max(sizes) == 256
-    assert (tiled - whole).abs().max() < 0.01  # the sky noise is about 0.25
+    tiled = translate(model, y, steps=4, tile=256)
+    assert max(sizes) <= 256
+    assert (tiled - whole).abs().max() < 1e-3  # the sky noise is about 0.25
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

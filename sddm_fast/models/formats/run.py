@@ -1,6 +1,8 @@
 """Our own format: config.json and model.safetensors."""
 
 import dataclasses
+import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,37 +11,61 @@ import torch
 
 from sddm_fast.errors import InputError
 from sddm_fast.io.atomic import check_version, read_json, replacing, write_json
-from sddm_fast.io.normalise import Pixels, Stretch
-from sddm_fast.models.config import Diffusion, Schedule, UNetConfig
+from sddm_fast.models.config import Diffusion, UNetConfig
 from sddm_fast.models.unet import UNet
 from sddm_fast.models.weights import Weights, build_unet, read_weights
 
-VERSION = 1
+VERSION = 2
 VERSION_KEY = "sddm_fast_model"
-_JSON_TYPES: dict[Any, Any] = {int: int, float: (int, float), bool: bool, str: str}
+_ADDED_IN_VERSION_2: dict[str, Any] = {
+    "condition_bands": [],
+    "pixel_scale": None,
+    "source_pixel_scale": None,
+    "instrument": None,
+}
 
 
-def _rebuilt(kind: Any, stored: dict[str, Any]) -> Any:
-    """A missing field is an error: its default could silently describe another model."""
-    for field in dataclasses.fields(kind):
-        value = stored[field.name]
-        if not isinstance(value, _JSON_TYPES.get(field.type, object)):
-            raise TypeError(f"{field.name} cannot be {value!r}")
-    return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
+@dataclasses.dataclass
+class _Stored:
+    unet: UNetConfig
+    diffusion: Diffusion
+
+
+def _differences(stored: Any, read: Any, name: str = "") -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(read, dict):
+        for key in stored | read:
+            yield from _differences(stored.get(key, ...), read.get(key, ...), f"{name}.{key}")
+    elif stored != read:
+        yield name[1:]
+
+
+def from_json(stored: dict[str, Any], path: Path) -> tuple[UNetConfig, Diffusion]:
+    from pydantic import TypeAdapter, ValidationError  # slow to import
+
+    adapter, stored = TypeAdapter(_Stored), json.loads(json.dumps(stored))
+    version = stored.pop(VERSION_KEY, None)
+    if version == 1 and isinstance(stored.get("diffusion"), dict):
+        stored["diffusion"] |= _ADDED_IN_VERSION_2
+    else:
+        check_version(path, version, VERSION)
+    try:
+        config = adapter.validate_python(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path} is damaged: {where}: {first['msg']}") from error
+    # A missing field is an error too: its default could silently describe another model.
+    for name in _differences(stored, adapter.dump_python(config, mode="json")):
+        raise InputError(f"{path} is damaged: {name} is missing, unknown or of the wrong type")
+    return config.unet, config.diffusion
+
+
+def to_json(unet: UNetConfig, diffusion: Diffusion) -> dict[str, Any]:
+    return {VERSION_KEY: VERSION, **dataclasses.asdict(_Stored(unet, diffusion))}
 
 
 def read_config(folder: Path) -> tuple[UNetConfig, Diffusion]:
-    path = folder / "config.json"
-    stored = read_json(path)
-    check_version(path, stored.get(VERSION_KEY), VERSION)
-    try:
-        fields = stored["diffusion"]
-        fields["schedule"] = _rebuilt(Schedule, fields["schedule"])
-        for side in ("source", "target"):
-            fields[side] = _rebuilt(Stretch, fields[side]) if fields[side] else Pixels()
-        return _rebuilt(UNetConfig, stored["unet"]), _rebuilt(Diffusion, fields)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged: {error!r}") from error
+    return from_json(read_json(folder / "config.json"), folder / "config.json")
 
 
 def load(folder: Path) -> tuple[UNet, Diffusion]:
@@ -51,8 +77,7 @@ def load(folder: Path) -> tuple[UNet, Diffusion]:
 
 
 def write_config(folder: Path, unet: UNetConfig, diffusion: Diffusion) -> None:
-    fields = {"unet": dataclasses.asdict(unet), "diffusion": dataclasses.asdict(diffusion)}
-    write_json(folder / "config.json", {VERSION_KEY: VERSION, **fields})
+    write_json(folder / "config.json", to_json(unet, diffusion))
 
 
 def write_weights(path: Path, weights: Weights, metadata: dict[str, str] | None = None) -> None:

@@ -1,0 +1,93 @@
+"""All that sampling knows of a model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sddm_fast.errors import InputError
+from sddm_fast.hardware import Hardware
+from sddm_fast.models.codec import Codec
+from sddm_fast.models.config import Domain, Schedule
+from sddm_fast.models.levels import Level
+
+Denoise = Callable[[Tensor, Level, Tensor], Tensor]
+
+
+class Prompt(NamedTuple):
+    text: str | None = None
+    negative: str | None = None
+    guidance_scale: float | None = None
+
+
+class Denoiser:
+    """To plug in a network of your own, subclass this and write `denoise`."""
+
+    config: Domain = Domain()
+    backend = "auto"
+    multiple = 1  # the sides of x must be multiples of this
+    reach: int | None = None  # how many pixels away an input still matters; None for any
+    bytes_per_pixel = 8192.0  # of a result, at the peak of a call
+    centred_on_source = False  # its noisiest x is the noised source, not pure noise
+    denoises = True  # a feature extractor does not
+    timesteps = 1000  # the steps of the scale on which `level` and `time` count
+
+    def denoise(self, x: Tensor, level: Level, condition: Tensor) -> Tensor:
+        """The estimate of the clean image. A paired model reads the source in `condition`.
+
+        With a learned variance, its channels follow the estimate's.
+        """
+        raise NotImplementedError
+
+    def level(self, t: float) -> Level:
+        """The level that a timestep stands for, in settings such as `t0` and `timesteps`."""
+        return Schedule().level(t)
+
+    def time(self, level: Level) -> float:
+        return Schedule().time(level)
+
+    @property
+    def codec(self) -> Codec:
+        return Codec(self.config)
+
+    @property
+    def channels(self) -> int:
+        """Those of x."""
+        return self.config.channels
+
+    @property
+    def device(self) -> torch.device | None:
+        """None for wherever the images are."""
+        return None
+
+    def default_precision(self, hardware: Hardware) -> str:
+        return "float32"
+
+    def first_timestep(self) -> int:
+        """The noisiest one at which its estimates can be trusted."""
+        return self.timesteps - 1
+
+    def last_level(self, t: int) -> Level | None:
+        """Where a walk that stops at timestep t ends, if not on the clean image."""
+        return None
+
+    @contextmanager
+    def running(self, hardware: Hardware, precision: str, prompt: Prompt) -> Iterator[Denoise]:
+        """Gives `denoise`, made ready for one translation. Threads may each hold one."""
+        if prompt != Prompt():
+            raise InputError("this model reads no text: prompts are for Stable Diffusion")
+        with self._prepared(hardware, precision) as denoise:
+            yield denoise
+
+    @contextmanager
+    def _prepared(self, hardware: Hardware, precision: str) -> Iterator[Denoise]:
+        half = precision != "float32"
+        dtype = getattr(torch, precision) if half else None
+
+        def denoise(x: Tensor, level: Level, condition: Tensor) -> Tensor:
+            with torch.autocast(x.device.type, dtype, half):
+                return self.denoise(x, level, condition).float()
+
+        yield denoise

@@ -1,0 +1,30 @@
+"""The timesteps that a translation visits."""
+
+import numpy as np
+
+from sddm_fast.errors import InputError
+
+
+def subsequence(start: int, t0: int, steps: int, spacing: float = 1.0) -> list[int]:
+    """Falling timesteps that include start, t0 and 0, even in t^(1 / spacing) between those."""
+    if steps > start + 1:
+        raise InputError(
+            f"{steps} steps do not fit in the {start + 1} timesteps from the start down"
+        )
+    power = 1 / spacing
+    below = round((steps - 1) * (t0 / start) ** power)
+    below = min(max(below, t0 > 0, steps - 1 - (start - t0)), t0, steps - 1 - (t0 < start))
+
+    def between(low: int, high: int, gaps: int) -> list[int]:
+        ideal = np.rint(np.linspace(low**power, high**power, gaps + 1) ** spacing).astype(int)
+        least = np.arange(gaps + 1)  # keeps crowded timesteps distinct
+        spare = np.maximum.accumulate(ideal - least).clip(low, high - gaps)
+        return (spare + least).tolist()
+
+    return (between(0, t0, below) + between(t0, start, steps - 1 - below)[1:])[::-1]
+
+
+def evenly(total: int, steps: int, start: int) -> list[int]:
+    """The papers' even steps over all of T, from `start` down."""
+    timesteps = np.linspace(0, total - 1, min(steps, total)).round().astype(int).tolist()
+    return [t for t in reversed(timesteps) if t <= start]
