@@ -1,101 +1,97 @@
-"""Arrays in .npy, .npz, HDF5 and TIFF files: one image or a stack, bands first or last."""
+"""Arrays in memory and in .npy, .npz and HDF5 files: one image or a stack, in any layout."""
 
 import functools
 import itertools
+import math
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tifffile
 
 from sddm_fast.errors import InputError, require
 from sddm_fast.io.atomic import replacing
-from sddm_fast.io.images import WHOLE, ReadOptions, Stack, Window, check_size, quantise, unit_range
+from sddm_fast.io.images import (
+    WHOLE,
+    Bands,
+    ReadOptions,
+    Stack,
+    Window,
+    check_size,
+    listed,
+    quantise,
+    unit_range,
+)
+from sddm_fast.io.layouts import choose_layout, nchw_order, stated_layout
 from sddm_fast.io.npy import npy_writer
-from sddm_fast.io.pictures import fitted_sides, resize
+from sddm_fast.io.resizing import fitted_sides, resize
 
-HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
-TIFF_SUFFIXES = (".tif", ".tiff")
-SUFFIXES = (".npy", ".npz", *HDF5_SUFFIXES, *TIFF_SUFFIXES)
-LAYOUTS = ("hw", "chw", "hwc", "nhw", "nchw", "nhwc")
-MAX_LOADED_BYTES = 2**31  # .npz and TIFF are read whole
-_MOST_BANDS, _LEAST_SIDE = 16, 8  # what a guess at the layout may assume
+MAX_LOADED_BYTES = 2**31  # for the formats that are read whole
 
 Header = tuple[tuple[int, ...], np.dtype]
 
 
 class Array(Stack):
+    """A format supplies `_header`, `_opened` and `_save`."""
+
+    key = ""
+    axes = ""  # as the file names them
+    blank: float | None = None  # the value that stands for no data
+    bits: int | None = None  # if fewer than the type holds
+    read_whole = False
+
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.paths, self.suffix = (path,), path.suffix.lower()
-        headers, layout = self._headers()
-        self.key = _choose_key(path, headers, options.key)
-        stored, self.dtype = headers[self.key]
+        self.paths = (path,)
+        self.stored, self.dtype = self._header(options.key)
         if self.dtype.kind not in "buif":
             raise InputError(f"{path} holds {self.dtype} values, not real numbers")
-        self.layout = _choose_layout(path, stored, options.layout or layout, options.channels)
-        sizes = dict(zip(self.layout, stored, strict=True))
-        self.count, self.shape = sizes.get("n", 1), (sizes.get("c", 1), sizes["h"], sizes["w"])
+        stated = None if options.layout else stated_layout(self.axes)
+        self.axes = self.axes if stated else ""
+        self.layout = stated or choose_layout(path, self.stored, options.layout, options.channels)
+        self.count, *shape = (math.prod(self._sizes(axis)) for axis in "nchw")
+        self.shape = tuple(shape)
         self.pictures = self.dtype == np.uint8 if options.pictures is None else options.pictures
         if self.count == 0:
             raise InputError(f"{path} holds no images")
-        check_size(path, self.shape)
+        check_size(path, self.shape, options.limit)
         self.stored_sides, self.crop = self.shape[1:], options.crop
         if self.pictures:
             self.shape = (self.shape[0], *fitted_sides(self.stored_sides, options))
-            check_size(path, self.shape)
-        whole = self.suffix in (".npz", *TIFF_SUFFIXES)
-        if whole and np.prod(stored, dtype=float) * self.dtype.itemsize > MAX_LOADED_BYTES:
+            check_size(path, self.shape, options.limit)
+        if self.read_whole and math.prod(self.stored) * self.dtype.itemsize > MAX_LOADED_BYTES:
             raise InputError(f"{path} is over 2 GiB unpacked: save it as .npy or HDF5")
 
-    def _headers(self) -> tuple[dict[str, Header], str | None]:
-        """Each array's shape and type, and the layout if the file states it."""
-        path, headers = self.paths[0], {}
-        if self.suffix == ".npz":
-            with zipfile.ZipFile(path) as archive:
-                for name in (name for name in archive.namelist() if name.endswith(".npy")):
-                    with archive.open(name) as file:
-                        first = np.lib.format.read_magic(file) == (1, 0)
-                        npy = np.lib.format
-                        header = (
-                            npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-                        )(file)
-                        headers[name.removesuffix(".npy")] = header[0], header[2]
-        elif self.suffix in HDF5_SUFFIXES:
-            h5py = require("h5py", "science")
+    def _header(self, key: str | None) -> Header:
+        raise NotImplementedError
 
-            def note(name: str, node: Any) -> None:
-                if isinstance(node, h5py.Dataset) and node.shape:
-                    headers[name] = node.shape, node.dtype
+    def _opened(self) -> AbstractContextManager[Any]:
+        """Opened anew for each read, so that pages already read do not pile up in memory."""
+        raise NotImplementedError
 
-            with h5py.File(path, "r", locking=False) as file:
-                file.visititems(note)
-        elif self.suffix in TIFF_SUFFIXES:
-            with tifffile.TiffFile(path) as tiff:
-                series = tiff.series[0]
-                stated = {"YXS": "hwc", "SYX": "chw", "CYX": "chw"}.get(series.axes)
-                return {"": (series.shape, series.dtype)}, stated
+    def _save(self, path: Path, layout: str, header: Header, pieces: Iterator[np.ndarray]) -> None:
+        """`pieces` are the array's values in C order."""
+        raise NotImplementedError
+
+    def _sizes(self, axis: str) -> list[int]:
+        return [size for name, size in zip(self.layout, self.stored, strict=True) if name == axis]
+
+    def result_axes(self, layout: str) -> str:
+        return self.axes if layout == self.layout else self.axes.replace("Y", "CY")
+
+    def _choose(self, headers: dict[str, Header], key: str | None) -> Header:
+        images = [name for name, (shape, _) in headers.items() if len(shape) >= 2]
+        if key is not None and key.lstrip("/") in headers:
+            self.key = key.lstrip("/")
+        elif key is None and len(images) == 1:
+            self.key = images[0]
+            if others := [name for name in headers if name != self.key]:
+                self.notes = (f"{self.paths[0]}: used {self.key}, and not {listed(others)}",)
         else:
-            array = np.load(path, mmap_mode="r")
-            headers[""] = array.shape, array.dtype
-            # Parsing the header again for each read would cost more than the read.
-            order = "F" if np.isfortran(array) else "C"
-            self.mapping: Any = (array.dtype, "r", array.offset, array.shape, order)
-        return headers, None
-
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        # Opened anew for each read, so that pages already read do not pile up in memory.
-        path = self.paths[0]
-        if self.suffix in HDF5_SUFFIXES:
-            with require("h5py", "science").File(path, "r", locking=False) as file:
-                yield file[self.key]
-        elif self.suffix == ".npy":
-            yield np.memmap(str(path), *self.mapping)
-        else:
-            yield _load_whole(path, self.key, path.stat().st_mtime_ns)
+            names = listed(images or headers) or "no arrays"
+            raise InputError(f"{self.paths[0]} holds {names}: name the images with --key")
+        return headers[self.key]
 
     def _read(self, index: int, window: Window) -> np.ndarray:
         if self.shape[1:] == self.stored_sides:
@@ -105,102 +101,141 @@ class Array(Stack):
         return image[:, window[0], window[1]]
 
     def _read_stored(self, index: int, window: Window) -> np.ndarray:
-        cuts = {"n": index, "c": slice(None), "h": window[0], "w": window[1]}
+        place = iter(np.unravel_index(index, self._sizes("n")) if "n" in self.layout else ())
+        cuts = {"c": slice(None), "h": window[0], "w": window[1]}
         with self._opened() as array:
-            values = np.asarray(array[tuple(cuts[axis] for axis in self.layout)])
-        if "c" not in self.layout:
-            return values[None]
-        return np.moveaxis(values, -1, 0) if self.layout.endswith("c") else values
+            values = array[tuple(cuts.get(axis) or int(next(place)) for axis in self.layout)]
+        masked = np.ma.getmask(values)
+        values = np.asarray(values)
+        if self.blank is not None:
+            masked = masked | (values == self.blank)
+        if self.pictures and self.bits:
+            values = values / np.float32(2**self.bits - 1)
+        if masked.any():
+            values = np.where(masked, np.nan, unit_range(values) if self.pictures else values)
+        values = values.transpose(nchw_order(self.layout.replace("n", "")))
+        return values.reshape(-1, *values.shape[-2:])
 
     def write(
-        self, paths: list[Path], images: Iterable[np.ndarray], scale: int, gain: float
+        self,
+        paths: list[Path],
+        images: Iterable[np.ndarray],
+        gain: float = 1.0,
+        bands: Bands | None = None,
     ) -> None:
+        self._save(paths[0], *self.arranged(images))
+
+    def arranged(self, images: Iterable[np.ndarray]) -> tuple[str, Header, Iterator[np.ndarray]]:
+        """Results in our layout and depth, a piece at a time if the layout allows."""
         whole = self.pictures and self.dtype.kind == "u"
         dtype = self.dtype.newbyteorder("=") if whole else np.dtype(np.float32)
         remaining = iter(images)
         first = next(remaining)
-        layout = self.layout
-        if "c" not in layout and len(first) > 1:
-            layout = layout.replace("h", "ch")
-        sizes = dict(zip("nchw", (self.count, *first.shape), strict=True))
-        shape = tuple(sizes[axis] for axis in layout)
+        layout, bands = self.layout, self._sizes("c")
+        if len(first) != self.shape[0]:
+            layout = layout if bands else layout.replace("h", "ch")
+            bands = [len(first)] + [1] * (len(bands) - 1)
+        sizes = [*self._sizes("n"), *bands, *first.shape[1:]]
+        order = np.argsort(nchw_order(layout))
+        stored = (
+            quantise(image, dtype) if whole else image.astype(dtype)
+            for image in itertools.chain([first], remaining)
+        )
+        leading = layout.count("n")
+        if "n" in layout[leading:]:
+            stored, leading = (np.stack(group) for group in [list(stored)]), 0
+        pieces = (x.reshape(sizes[leading:]).transpose(order[leading:] - leading) for x in stored)
+        return layout, (tuple(sizes[axis] for axis in order), dtype), pieces
 
-        def stored() -> Iterator[np.ndarray]:
-            for image in itertools.chain([first], remaining):
-                image = np.moveaxis(image, 0, -1) if layout.endswith("c") else image
-                image = quantise(image, dtype) if whole else image.astype(dtype)
-                yield image.reshape(shape[1:] if "n" in layout else shape)
 
-        if self.suffix in (".npy", ".npz"):
-            with npy_writer(paths[0], shape, dtype, self.key) as append:
-                for image in stored():
-                    append(image)
-            return
-        with replacing(paths[0]) as temporary:
-            if self.suffix in TIFF_SUFFIXES:
-                planes = "contig" if layout.endswith("c") and sizes["c"] > 1 else None
-                colours = "rgb" if planes and self.pictures and sizes["c"] == 3 else "minisblack"
-                values = np.stack(list(stored())).reshape(shape)
-                tifffile.imwrite(temporary, values, photometric=colours, planarconfig=planes)
-                return
-            with require("h5py", "science").File(temporary, "w") as file:
-                dataset = file.create_dataset(self.key, shape, dtype, track_times=False)
-                for index, image in enumerate(stored()):
-                    dataset[index if "n" in layout else ...] = image
+def joined(header: Header, pieces: Iterator[np.ndarray]) -> np.ndarray:
+    return np.stack(list(pieces)).reshape(header[0])
+
+
+class InMemory(Array):
+    def __init__(self, name: str, array: np.ndarray, options: ReadOptions) -> None:
+        self.array = array
+        super().__init__(Path(name), options)
+
+    def _header(self, key: str | None) -> Header:
+        return self.array.shape, self.array.dtype
+
+    def _opened(self) -> AbstractContextManager[Any]:
+        return nullcontext(self.array)
+
+
+class Npy(Array):
+    def _header(self, key: str | None) -> Header:
+        array = np.load(self.paths[0], mmap_mode="r")
+        # Parsing the header again for each read would cost more than the read.
+        order = "F" if np.isfortran(array) else "C"
+        self.mapping: Any = (array.dtype, "r", array.offset, array.shape, order)
+        return array.shape, array.dtype
+
+    def _opened(self) -> AbstractContextManager[Any]:
+        return nullcontext(np.memmap(str(self.paths[0]), *self.mapping))
+
+    def _save(self, path: Path, layout: str, header: Header, pieces: Iterator[np.ndarray]) -> None:
+        with npy_writer(path, *header, self.key) as append:
+            for piece in pieces:
+                append(piece)
+
+
+class Npz(Npy):
+    read_whole = True
+
+    def _header(self, key: str | None) -> Header:
+        headers, npy = {}, np.lib.format
+        with zipfile.ZipFile(self.paths[0]) as archive:
+            for name in (name for name in archive.namelist() if name.endswith(".npy")):
+                with archive.open(name) as file:
+                    first = npy.read_magic(file) == (1, 0)
+                    read = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+                    shape, _, dtype = read(file)
+                    headers[name.removesuffix(".npy")] = shape, dtype
+        return self._choose(headers, key)
+
+    def _opened(self) -> AbstractContextManager[Any]:
+        return nullcontext(_load_npz(self.paths[0], self.key, self.stamp))
 
 
 @functools.lru_cache(maxsize=2)  # a pair of stacks
-def _load_whole(path: Path, key: str, modified: int) -> np.ndarray:
-    if not key:
-        return tifffile.imread(path)
+def _load_npz(path: Path, key: str, stamp: str) -> np.ndarray:
     with np.load(path) as archive:
         return archive[key]
 
 
-def _choose_key(path: Path, headers: dict[str, Header], key: str | None) -> str:
-    if "" in headers:
-        return ""
-    if key is not None and key.lstrip("/") in headers:
-        return key.lstrip("/")
-    images = [name for name, (shape, _) in headers.items() if len(shape) in (2, 3, 4)]
-    if key is None and len(images) == 1:
-        return images[0]
-    names = ", ".join(images or headers) or "no arrays"
-    raise InputError(f"{path} holds {names}: name the images with --key")
+class Hdf5(Array):
+    def _header(self, key: str | None) -> Header:
+        h5py, headers = require("h5py", "science"), {}
+
+        def note(name: str, node: Any) -> None:
+            if isinstance(node, h5py.Dataset) and node.shape:
+                headers[name] = node.shape, node.dtype
+
+        with h5py.File(self.paths[0], "r", locking=False) as file:
+            file.visititems(note)
+            header = self._choose(headers, key)
+            dataset = file[self.key]
+            labels = [axis.label for axis in dataset.dims]
+            if all(len(label) == 1 for label in labels):
+                self.axes = "".join(labels).upper().replace("H", "Y").replace("W", "X")
+            if "_FillValue" in dataset.attrs:
+                self.blank = np.asarray(dataset.attrs["_FillValue"]).item()
+        return header
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        with require("h5py", "science").File(self.paths[0], "r", locking=False) as file:
+            yield file[self.key]
+
+    def _save(self, path: Path, layout: str, header: Header, pieces: Iterator[np.ndarray]) -> None:
+        with replacing(path) as temporary, require("h5py", "science").File(temporary, "w") as file:
+            dataset = file.create_dataset(self.key, *header, track_times=False)
+            for axis, label in zip(dataset.dims, self.result_axes(layout), strict=False):
+                axis.label = label
+            for index, piece in enumerate(pieces):
+                dataset[np.unravel_index(index, header[0][: len(layout) - piece.ndim])] = piece
 
 
-def _choose_layout(
-    path: Path, shape: tuple[int, ...], layout: str | None, bands: int | None
-) -> str:
-    possible = [name for name in LAYOUTS if len(name) == len(shape)]
-    if not possible:
-        raise InputError(f"{path} has shape {shape}, but images have 2, 3 or 4 axes")
-    if layout is not None:
-        if layout not in possible:
-            raise InputError(f"{path} has shape {shape}: --layout must be {' or '.join(possible)}")
-        return layout
-
-    # Layouts that differ only in an axis of length 1 mean the same.
-    meanings: dict[tuple[int, ...], str] = {}
-    for name in possible:
-        sizes = dict(zip(name, shape, strict=True))
-        count = sizes.get("c", 1)
-        if count == bands or (bands is None and count <= _MOST_BANDS):
-            meanings.setdefault(
-                (
-                    min(sizes["h"], sizes["w"]),
-                    count,
-                    sizes.get("n", 1),
-                    name.endswith("c") and count > 1,
-                ),
-                name,
-            )
-    likely = [name for meaning, name in meanings.items() if meaning[0] >= _LEAST_SIDE]
-    if len(likely) == 1 or len(possible) == 1:
-        return (likely or possible)[0]
-    if not meanings and bands is not None:
-        raise InputError(f"{path} has shape {shape}, but the model takes {bands} bands")
-    raise InputError(
-        f"{path} has shape {shape}, which leaves the axis order open: "
-        f"pass --layout {' or '.join(likely or possible)}"
-    )
+SUFFIXES = {".npy": Npy, ".npz": Npz, ".h5": Hdf5, ".hdf5": Hdf5, ".hdf": Hdf5}

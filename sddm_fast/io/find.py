@@ -2,20 +2,17 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import tifffile
-
 from sddm_fast.errors import InputError
-from sddm_fast.io import arrays, fits, pictures
-from sddm_fast.io.images import ReadOptions, Stack, reading
+from sddm_fast.io import arrays, fits, pictures, tiff
+from sddm_fast.io.images import Bands, ReadOptions, Stack, listed, reading, stamp_of
+from sddm_fast.io.own import RECORD, REPORT, is_our_folder, is_our_report
 
-REPORT = "report"
-RECORD = "run.json"
-_SUFFIXES = (*fits.SUFFIXES, *arrays.SUFFIXES, *pictures.SUFFIXES)
+_DATA_SUFFIXES = (*fits.SUFFIXES, *arrays.SUFFIXES, *tiff.SUFFIXES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,72 +21,118 @@ class Source:
 
     paths: tuple[Path, ...]
     names: tuple[str, ...]
+    plain: tuple[str, ...] = ()  # the names, had no other file wanted them too
+    family: tuple[str, str] | None = None  # what stands before and after the band in a name
 
     @property
     def name(self) -> str:
         return self.names[0]
 
-    def result_names(self, stack: Stack) -> list[str]:
-        picture = isinstance(stack, pictures.Picture)
-        return [
-            name + (".png" if picture else suffix_of(path))
-            for name, path in zip(self.names, self.paths, strict=True)
-        ]
+    def result_names(self, stack: Stack, bands: Bands | None = None) -> list[str]:
+        """With other `bands`, files per band become files for those, or a cube if unnamed."""
+        suffixes = [stack.result_suffix or suffix_of(path) for path in self.paths]
+        if bands and self.family:
+            return [band.join(self.family) + suffixes[0] for band in bands]
+        names = [name + suffix for name, suffix in zip(self.names, suffixes, strict=True)]
+        return names if bands is None else names[:1]
+
+
+@dataclass
+class Found:
+    sources: list[Source] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)  # by kind
+
+    @property
+    def passed_over(self) -> str:
+        """A line for the user; empty if all was taken."""
+        kinds = (f"{kind}: {count}" for kind, count in self.skipped.most_common())
+        return f"Passed over {self.skipped.total()} ({listed(kinds)})" if self.skipped else ""
 
 
 def suffix_of(path: Path) -> str:
     """The known suffix, as the file spells it, or an empty string."""
-    known = next((suffix for suffix in _SUFFIXES if path.name.lower().endswith(suffix)), None)
-    return path.name[-len(known) :] if known else ""
+    known = next((suffix for suffix in _DATA_SUFFIXES if path.name.lower().endswith(suffix)), None)
+    if known:
+        return path.name[-len(known) :]
+    return path.suffix if pictures.is_suffix(path.suffix.lower()) else ""
 
 
-def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
-    skipped = skipped | {folder.resolve()}  # links may lead back up
-    for path in sorted(folder.iterdir()):
+def _walk(folder: Path, above: set[str], skipped: Counter[str]) -> Iterator[Path]:
+    """What cannot be looked into is yielded too, so that opening it names the fault."""
+    above = above | {os.path.realpath(folder)}  # links may lead back up
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError:
+        yield folder
+        return
+    for path in paths:
         if path.name.startswith(".") or path.name == "__MACOSX":
-            continue
-        if not path.is_dir():
-            if suffix_of(path):
+            skipped.update(["hidden"] * (path.name != ".lock"))
+        elif not os.path.isdir(path):
+            if is_our_report(path):
+                skipped["reports by sddm_fast"] += 1
+            elif suffix_of(path) or not os.path.exists(path):
                 yield path
-        elif path.resolve() not in skipped and not (
-            path.name == REPORT and (path / RECORD).exists()
+            else:
+                skipped[f"{path.suffix.lower() or 'no'} suffix"] += 1
+        elif os.path.realpath(path) in above or (
+            path.name == REPORT and os.path.exists(path / RECORD)
         ):
-            yield from _walk(path, skipped)
+            continue
+        elif is_our_folder(path):
+            skipped["folders written by sddm_fast"] += 1
+        else:
+            yield from _walk(path, above, skipped)
 
 
-def find_sources(inputs: Sequence[Path], skip: Path | None = None) -> list[Source]:
+def search(inputs: Sequence[Path], skip: Path | None = None) -> Found:
     """Every image file under the inputs, once, each with a name of its own."""
-    found: dict[str, tuple[Path, str, str]] = {}
+    found, files = Found(), {}
     for given in inputs:
-        if not given.exists():
+        if not os.path.lexists(given):
             raise InputError(f"{given} does not exist")
-        if given.is_dir():
-            root, paths = given, list(_walk(given, {skip.resolve()} if skip else set()))
+        if os.path.isdir(given):
+            above = {os.path.realpath(skip)} if skip else set()
+            root, paths = given, list(_walk(given, above, found.skipped))
         else:
             root, paths = given.parent, [given] if suffix_of(given) else []
         if not paths:
-            raise InputError(f"{given} holds no pictures, arrays or FITS images")
+            others = f". {found.passed_over}" if found.skipped else ""
+            raise InputError(f"{given} holds no pictures, arrays or FITS images{others}")
+        root_name = os.path.basename(os.path.realpath(root))
         for path in paths:
             name = path.relative_to(root).as_posix().removesuffix(suffix_of(path))
-            found.setdefault(os.path.abspath(path), (path, name, root.resolve().name))
+            files.setdefault(os.path.abspath(path), (path, name, root_name))
+    found.sources = list(_named(list(files.values())))
+    return found
 
-    # Where names collide, add what tells the files apart. Some file systems ignore case.
+
+def _named(files: list[tuple[Path, str, str]]) -> Iterator[Source]:
+    """Where names collide, adds what tells the files apart. Some file systems ignore case."""
     rivals = defaultdict(list)
-    for entry in found.values():
-        rivals[entry[1].casefold()].append(entry)
-    taken, sources = set(rivals), []
-    for path, name, root_name in found.values():
-        same = rivals[name.casefold()]
-        if len(same) > 1 or name.casefold().startswith(f"{REPORT}/"):
-            if len({other[2] for other in same}) > 1 or len(same) == 1:
+    for _, name, root_name in files:
+        rivals[name.casefold()].append(root_name)
+    folders = {name[: slash.start()] for name in rivals for slash in re.finditer("/", name)}
+    taken = set(rivals)
+    for path, plain, root_name in files:
+        name, roots = plain, rivals[plain.casefold()]
+        reserved = name.casefold().startswith(f"{REPORT}/")
+        blocked = any(
+            (name + end).casefold() in folders for end in (".png", suffix_of(path)) if end
+        )
+        if len(roots) > 1 or reserved or blocked:
+            if len(set(roots)) > 1 or (reserved and len(roots) == 1):
                 name = f"{root_name or '_'}/{name}"
-            if sum(other[2] == root_name for other in same) > 1:
+            if roots.count(root_name) > 1 or blocked:
                 name += suffix_of(path).replace(".", "_")
             while name.casefold() in taken or name.casefold().startswith(f"{REPORT}/"):
                 name = f"_{name}" if name.casefold().startswith(f"{REPORT}/") else f"{name}_"
             taken.add(name.casefold())
-        sources.append(Source((path,), (name,)))
-    return sources
+        yield Source((path,), (name,), (plain,))
+
+
+def find_sources(inputs: Sequence[Path], skip: Path | None = None) -> list[Source]:
+    return search(inputs, skip).sources
 
 
 def group_bands(sources: list[Source], bands: Sequence[str]) -> list[Source]:
@@ -104,23 +147,13 @@ def group_bands(sources: list[Source], bands: Sequence[str]) -> list[Source]:
                 family = source.name[: match.start()], source.name[match.end() :]
                 families[family][match[0]] = source
     joined: dict[Source, Source | None] = {}
-    for members in families.values():
+    for family, members in families.items():
         files = [members[band] for band in bands if band in members]
         if len(files) == len(bands) and not any(file in joined for file in files):
             joined |= dict.fromkeys(files)
-            joined[files[0]] = Source(
-                tuple(f.paths[0] for f in files), tuple(f.name for f in files)
-            )
+            paths, names = tuple(f.paths[0] for f in files), tuple(f.name for f in files)
+            joined[files[0]] = Source(paths, names, sum((f.plain for f in files), ()), family)
     return [kept for source in sources if (kept := joined.get(source, source))]
-
-
-def _is_photo(path: Path) -> bool:
-    """Whether a TIFF holds one picture rather than measurements."""
-    with tifffile.TiffFile(path) as tiff:
-        series, page = tiff.series[0], tiff.pages.first
-        alpha = series.shape[-1] == 2 and any(page.extrasamples)
-        colour = alpha or page.photometric > tifffile.PHOTOMETRIC.MINISBLACK
-        return series.dtype.kind in "bu" and (series.axes == "YX" or (colour and series.ndim == 3))
 
 
 def open_source(source: Source, options: ReadOptions) -> Stack:
@@ -128,18 +161,21 @@ def open_source(source: Source, options: ReadOptions) -> Stack:
     suffix = suffix_of(path).lower()
     stack: Stack
     with reading(path):
+        stamp = stamp_of(source.paths)
+        if not all(file.is_file() for file in source.paths):
+            raise InputError(f"{path} cannot be read: it is no ordinary file, or is closed to us")
         if suffix in fits.SUFFIXES:
             stack = fits.Fits(source.paths, options)
-        elif suffix in pictures.SUFFIXES:
-            if options.pictures is False:
-                raise InputError(f"{path} is a picture, but the model takes physical units")
-            stack = pictures.Picture(path, options)
-        elif suffix in arrays.TIFF_SUFFIXES and options.pictures is not False and _is_photo(path):
-            stack = pictures.Picture(path, options)
+        elif suffix in arrays.SUFFIXES:
+            stack = arrays.SUFFIXES[suffix](path, options)
+        elif suffix in tiff.SUFFIXES and not tiff.is_photo(path, options):
+            stack = tiff.Tiff(path, options)
         else:
-            stack = arrays.Array(path, options)
+            stack = pictures.open_picture(path, options)
+    stack.stamp = stamp
     if options.channels not in (None, stack.shape[0]):
         hint = "; give a cube, or a file for every band" if suffix in fits.SUFFIXES else ""
+        hint = "; --layout overrides its axes" if suffix in tiff.SUFFIXES else hint
         raise InputError(
             f"{path} has {stack.shape[0]} bands, but the model takes {options.channels}{hint}"
         )

@@ -1,6 +1,8 @@
-"""FITS images and cubes, in one file or one file per band."""
+"""FITS images and cubes, in one file or one file per band. Equal chips are a stack."""
 
-import re
+import functools
+import math
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,123 +12,174 @@ from typing import Any
 import numpy as np
 
 from sddm_fast.errors import InputError, require
+from sddm_fast.io import keywords, wcs
 from sddm_fast.io.atomic import replacing
-from sddm_fast.io.images import ReadOptions, Stack, Window, check_size, reading
+from sddm_fast.io.extensions import Science, sort_extensions
+from sddm_fast.io.images import WHOLE, Bands, ReadOptions, Stack, Window, check_size, reading
 
-SUFFIXES = tuple(
-    suffix + packing for packing in (".fz", ".gz", "") for suffix in (".fits", ".fit", ".fts")
-) + (".fz",)
-_SURFACE_BRIGHTNESS = re.compile(r"beam|sr\b|arcsec|arcmin|deg|^k(\b|_)", re.IGNORECASE)
-_STALE = ("BSCALE", "BZERO", "BLANK", "CHECKSUM", "DATASUM", "DATAMIN", "DATAMAX")
+_PACKINGS = (".fz", ".gz", ".bz2", ".xz", ".zip", "")
+SUFFIXES = (*(s + packing for packing in _PACKINGS for s in (".fits", ".fit", ".fts")), ".fz")
+_quieting = threading.RLock()
 
 
 @contextmanager
 def _astropy() -> Iterator[Any]:
     """astropy's FITS module, kept quiet about the header quirks that it mends by itself."""
     fits = require("astropy.io.fits", "science")
-    with warnings.catch_warnings():
+    log = require("astropy", "science").log
+    # Warning filters are global, and wcslib's parser is not safe in threads.
+    with _quieting, warnings.catch_warnings():
         warnings.simplefilter(
             "ignore", require("astropy.utils.exceptions", "science").AstropyWarning
         )
-        yield fits
+        level = log.level
+        log.setLevel("ERROR")
+        try:
+            yield fits
+        finally:
+            log.setLevel(level)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    with reading(path), _astropy() as fits, fits.open(path, uint=False) as file:
+        yield file
 
 
 class Fits(Stack):
     def __init__(self, paths: tuple[Path, ...], options: ReadOptions) -> None:
         self.paths, self.pictures = paths, bool(options.pictures)
-        self.extensions, shapes, headers = [], [], []
+        self.images: list[list[list[Science]]] = []  # by file, image and band
+        kinds = set()
         for path in paths:
-            with reading(path), _astropy() as fits, fits.open(path) as file:
-                self.extensions.append(_image_extension(path, file, options.key))
-                shapes.append(file[self.extensions[-1]].shape)
-                headers.append(file[self.extensions[-1]].header)
-        self.stored = shapes[0]
-        if len(set(shapes)) > 1 or sum(side > 1 for side in self.stored[:-2]) > 1:
-            raise InputError(f"{paths[0]}: {shapes} is not one image with its bands first")
-        self.shape = (len(paths) * int(np.prod(self.stored[:-2])), *self.stored[-2:])
-        self.per_pixel = not _SURFACE_BRIGHTNESS.search(str(headers[0].get("BUNIT", "")))
-        check_size(paths[0], self.shape)
-        if len(paths) > 1:
-            _check_aligned(paths, headers, self.shape[1:])
+            with _opened(path) as file:
+                images, notes = sort_extensions(path, file, options)
+                header = file[images[0][0].index].header
+                units = header if "BUNIT" in header else file[0].header
+                kinds.add(keywords.is_surface_brightness(units))
+            self.images.append(images)
+            self.notes += notes
+        shapes = [(len(images), len(images[0]), *images[0][0].shape) for images in self.images]
+        self.count, extensions, *stored = shapes[0]
+        if len(set(shapes)) > 1 or sum(side > 1 for side in stored[:-2]) > 1:
+            found = [shape[2:] for shape in shapes]
+            raise InputError(f"{paths[0]}: {found} is not one image with its bands first")
+        if len(kinds) > 1:
+            raise InputError(f"{paths[0]}: its bands mix fluxes with surface brightnesses")
+        self.shape = (len(paths) * extensions * math.prod(stored[:-2]), *stored[-2:])
+        self.stored_sides, self.per_pixel = self.shape[1:], not kinds.pop()
+        if paths[0].suffix.lower() == ".zip":  # astropy reads these, and does not write them
+            self.result_suffix = ".fits"
+        check_size(paths[0], self.shape, options.limit)
+        if len(paths) * extensions > 1:
+            self._check_aligned()
+
+    def _parts(self, index: int) -> list[tuple[Path, Science]]:
+        pairs = zip(self.paths, self.images, strict=True)
+        return [(path, science) for path, images in pairs for science in images[index]]
 
     def _read(self, index: int, window: Window) -> np.ndarray:
+        return self._joined(index, window, Science.read)
+
+    def sigma(self, index: int = 0, window: Window = WHOLE) -> np.ndarray | None:
+        stated = all(science.noise for _, science in self._parts(index))
+        return self._joined(index, window, Science.sigma) if stated else None
+
+    def _joined(self, index: int, window: Window, read: Any) -> np.ndarray:
         bands = []
-        for path, extension in zip(self.paths, self.extensions, strict=True):
-            with reading(path), _astropy() as fits, fits.open(path, uint=False) as file:
-                values = file[extension].data[..., window[0], window[1]]
-                bands.append(values.astype(np.float32).reshape(-1, *values.shape[-2:]))
+        for path, science in self._parts(index):
+            with _opened(path) as file:
+                bands.append(read(science, file, window))
         return np.concatenate(bands)
 
+    def wcs(self, index: int = 0) -> Any:
+        return _wcs_of(*self._parts(index)[0])
+
+    @functools.cached_property
+    def pixel_scale(self) -> float | None:
+        systems = (self.wcs(index) for index in range(self.count))
+        scales = [wcs.pixel_scale(found, self.shape[1:]) for found in systems if found]
+        if not scales or not np.isfinite(scales).all():
+            return None
+        if max(scales) > 1.05 * min(scales):
+            raise InputError(f"{self.paths[0]} holds several pixel scales: name one with --key")
+        return float(f"{np.median(scales):.6g}")
+
+    def _check_aligned(self) -> None:
+        first, *others = self._parts(0)
+        if (reference := _wcs_of(*first)) is None:
+            return
+        for path, science in others:
+            other = _wcs_of(path, science)
+            if other and wcs.offset(reference, other, self.shape[1:]) > 0.5:
+                raise InputError(f"{path} is not on the pixel grid of {first[0]}: reproject it")
+
     def write(
-        self, paths: list[Path], images: Iterable[np.ndarray], scale: int, gain: float
+        self,
+        paths: list[Path],
+        images: Iterable[np.ndarray],
+        gain: float = 1.0,
+        bands: Bands | None = None,
     ) -> None:
-        (image,) = images
-        if len(image) != self.shape[0] and len(paths) > 1:
-            raise InputError(f"{self.paths[0]}: this model changes the bands, so give it a cube")
-        bands = np.split(image, len(paths))
-        for source, extension, path, values in zip(
-            self.paths, self.extensions, paths, bands, strict=True
-        ):
-            if len(image) == self.shape[0]:
-                values = values.reshape(*self.stored[:-2], *values.shape[1:])
-            with _astropy() as fits, fits.open(source) as file, replacing(path) as temporary:
-                header = _result_header(file[extension].header, scale, gain)
-                if extension == 0:
-                    units = [fits.PrimaryHDU(values, header)]
-                else:
-                    primary = fits.PrimaryHDU(header=_result_header(file[0].header, scale, gain))
+        parts = zip(*(np.split(image, len(paths)) for image in images), strict=True)
+        for number, (path, results) in enumerate(zip(paths, parts, strict=True)):
+            model = number if bands is None else 0  # the source file whose headers are kept
+            named = None if bands is None else bands[number : number + 1] * (len(results[0]) == 1)
+            with _astropy() as fits, fits.open(self.paths[model]) as file:
+                try:
+                    units = self._units(fits, file, self.images[model], results, gain, named)
+                except InputError as error:
+                    raise InputError(f"{self.paths[model]}: {error}") from error
+                with replacing(path) as temporary:
+                    fits.HDUList(units).writeto(temporary, output_verify="silentfix+ignore")
+
+    def _units(
+        self,
+        fits: Any,
+        file: Any,
+        images: list[list[Science]],
+        results: tuple[np.ndarray, ...],
+        gain: float,
+        bands: Bands | None,
+    ) -> list[Any]:
+        """One result file's HDUs: each image where its source stood, then the WCS's tables."""
+        sides = self.shape[1:]
+        zoom = np.divide(results[0].shape[1:], sides)[::-1]
+        units, tables = [], {}
+
+        def header_of(index: int) -> Any:
+            header, needed = wcs.rescaled(file[index].header, file, sides, zoom)
+            tables.update({(table.name, table.ver): table for table in needed})
+            keywords.keep_true(header, zoom, gain, self.per_pixel, bands is None)
+            if bands is not None:
+                keywords.drop_band_axes(header)
+                header.extend([("FILTER", band) for band in bands])
+            return header
+
+        if all(science.index for sciences in images for science in sciences):
+            units.append(fits.PrimaryHDU(header=header_of(0)))
+        for sciences, result in zip(images, results, strict=True):
+            same = bands is None and len(result) * len(self.paths) == self.shape[0]
+            sciences = sciences if same else sciences[:1]
+            for science, values in zip(sciences, np.split(result, len(sciences)), strict=True):
+                leading = science.shape[:-2] if same else values.shape[:1] * (len(values) > 1)
+                values = values.reshape(*leading, *values.shape[1:])
+                header = header_of(science.index)
+                if science.index == 0:
+                    units.insert(0, fits.PrimaryHDU(values, header))
+                elif isinstance(file[science.index], fits.CompImageHDU):
                     # Without quantisation, gzip is the one tile compression that loses nothing.
                     lossless = {"compression_type": "GZIP_2", "quantize_level": 0.0}
-                    packed = isinstance(file[extension], fits.CompImageHDU)
-                    unit = (
-                        fits.CompImageHDU(values, header, **lossless)
-                        if packed
-                        else fits.ImageHDU(values, header)
-                    )
-                    units = [primary, unit]
-                fits.HDUList(units).writeto(temporary, output_verify="silentfix+ignore")
+                    units.append(fits.CompImageHDU(values, header, **lossless))
+                else:
+                    units.append(fits.ImageHDU(values, header))
+        return [*units, *tables.values()]
 
 
-def _image_extension(path: Path, file: Any, key: str | None) -> int:
-    for index, unit in enumerate(file):
-        named = key is None or key.upper() in (str(index), unit.name.upper())
-        if named and unit.is_image and len(unit.shape) >= 2:
-            return index
-    raise InputError(
-        f"{path} holds no image" + (f" in the extension that --key names, {key}" if key else "")
-    )
-
-
-def _check_aligned(paths: tuple[Path, ...], headers: list[Any], sides: tuple[int, ...]) -> None:
-    with _astropy():
-        first, *others = (require("astropy.wcs", "science").WCS(h).celestial for h in headers)
-        corners = np.array([[0, 0], [sides[1] - 1, sides[0] - 1], [0, sides[0] - 1]], float)
-        for path, other in zip(paths[1:], others, strict=True):
-            if first.has_celestial and other.has_celestial:
-                moved = other.wcs_world2pix(first.wcs_pix2world(corners, 0), 0)
-                if np.abs(moved - corners).max() > 0.5:
-                    raise InputError(f"{path} is not on the pixel grid of {paths[0]}: reproject it")
-
-
-def _result_header(original: Any, scale: int, gain: float) -> Any:
-    header = original.copy()
-    # A model that changes the units leaves BUNIT wrong, and we do not know the right one.
-    for keyword in _STALE + (() if 0.8 < gain < 1.25 else ("BUNIT",)):
-        header.remove(keyword, ignore_missing=True, remove_all=True)
-    for keyword in set(header) if scale > 1 else ():
-        value = header[keyword]
-        if not isinstance(value, int | float):
-            continue
-        if re.fullmatch(r"CRPIX[12][A-Z]?|LTV[12]", keyword):
-            header[keyword] = (value - 0.5) * scale + 0.5
-        elif re.fullmatch(r"(CDELT[12]|CD\d_[12])[A-Z]?|PIXSCAL[E12]?", keyword):
-            header[keyword] = value / scale
-        elif re.fullmatch(r"IMAGE[WH]|LTM[12]_[12]|[AB]_DMAX", keyword):
-            header[keyword] = value * scale
-        elif term := re.fullmatch(r"[AB]P?_(\d+)_(\d+)", keyword):  # SIP, a polynomial in pixels
-            header[keyword] = value * scale ** (1 - int(term[1]) - int(term[2]))
-    if scale > 1 and "CTYPE1" in header and not any(re.match(r"CD\d_\d", k) for k in header):
-        for keyword in ("CDELT1", "CDELT2"):  # absent means 1
-            header.setdefault(keyword, 1 / scale)
-    header.add_history("Pixel values were generated by a diffusion model (sddm_fast).")
-    return header
+def _wcs_of(path: Path, science: Science) -> Any:
+    """None too if astropy cannot read it. Writing refuses such a header, if its grid changes."""
+    with _opened(path) as file:
+        try:
+            return wcs.read_wcs(file[science.index].header, file)
+        except (ValueError, KeyError, MemoryError):
+            return None

@@ -1,9 +1,12 @@
 """What every format offers: a stack of (bands, height, width) images, and a way to write one."""
 
+import hashlib
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +15,7 @@ from sddm_fast.errors import InputError, first_line
 MAX_VALUES = 2**25  # in one array or FITS image, over all its bands
 WHOLE = (slice(None), slice(None))
 Window = tuple[slice, slice]
+Bands = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class ReadOptions:
     crop: bool = False  # pictures: keep the central square
     key: str | None = None
     layout: str | None = None
+    bands: Bands = ()  # FITS extensions with these names are the bands of one image
+    limit: int = MAX_VALUES
 
 
 class Stack:
@@ -30,43 +36,95 @@ class Stack:
     paths: tuple[Path, ...]
     count: int = 1
     shape: tuple[int, ...]  # of each image as `read` returns it
+    stored_sides: tuple[int, ...]  # before resizing
     pictures: bool = False  # values run from 0 to 1
     per_pixel: bool = True  # values are fluxes, not surface brightnesses
+    notes: tuple[str, ...] = ()  # what of the files is not used
+    result_suffix = ""  # if results are not in the source's own format
+    stamp = ""  # of the files when they were opened
 
     def _read(self, index: int, window: Window) -> np.ndarray:
         raise NotImplementedError
 
     def write(
-        self, paths: list[Path], images: Iterable[np.ndarray], scale: int, gain: float
+        self,
+        paths: list[Path],
+        images: Iterable[np.ndarray],
+        gain: float = 1.0,
+        bands: Bands | None = None,
     ) -> None:
-        """Writes results in this format: `scale` times finer, in units `gain` times ours."""
+        """Writes results, of any size, that cover our images, in units `gain` times ours.
+
+        `bands` is given if the results hold other bands: their names, as far as they are known.
+        """
         raise NotImplementedError
 
+    @property
+    def pixel_scale(self) -> float | None:
+        """In arcseconds."""
+        return None
+
+    def wcs(self, index: int = 0) -> Any:
+        """astropy's celestial WCS, or None."""
+        return None
+
+    def sigma(self, index: int = 0, window: Window = WHOLE) -> np.ndarray | None:
+        """The noise a pixel, if the file states it."""
+        return None
+
     def read(self, index: int = 0, window: Window = WHOLE) -> np.ndarray:
+        try:
+            with reading(self.label(index)):
+                return np.array(self._read(index, window), dtype=np.float32, order="C")
+        finally:
+            self.check_unchanged()
+
+    def check_unchanged(self) -> None:
         with reading(self.paths[0]):
-            return np.array(self._read(index, window), dtype=np.float32, order="C")
+            if self.stamp and self.stamp != stamp_of(self.paths):
+                raise InputError(f"{self.paths[0]} changed during the run: repeat the command")
 
     def label(self, index: int) -> str:
         return f"{self.paths[0]}[{index}]" if self.count > 1 else str(self.paths[0])
 
 
+def stamp_of(paths: Iterable[Path]) -> str:
+    """Differs once a file is rewritten or replaced."""
+    states = (path.stat() for path in paths)
+    return " ".join(f"{s.st_size}-{s.st_mtime_ns}-{s.st_ctime_ns}" for s in states)
+
+
+def file_digest(paths: Iterable[Path], salt: object = "") -> str:
+    digest = hashlib.sha256(repr(salt).encode())
+    for path in paths:
+        with reading(path), path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:20]
+
+
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path | str) -> Iterator[None]:
     """Decoders raise all kinds of errors on a damaged file; each becomes a line that names it."""
     try:
         yield
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        raise InputError(f"{path} cannot be read: {first_line(error)}") from error
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"{path} cannot be read: {cause}") from error
 
 
-def check_size(path: Path, shape: tuple[int, ...]) -> None:
-    if not 0 < np.prod(shape, dtype=float) <= MAX_VALUES:
+def check_size(path: Path, shape: tuple[int, ...], limit: int) -> None:
+    if not 0 < math.prod(map(int, shape)) <= limit:
         raise InputError(
-            f"{path} holds an image of shape {shape}; the limit is 1 to {MAX_VALUES:,} values. "
+            f"{path} holds an image of shape {shape}; the limit is 1 to {limit:,} values. "
             "Cut it into smaller fields"
         )
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    words = list(map(str, names))
+    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if words[most:] else "")
 
 
 def unit_range(values: np.ndarray) -> np.ndarray:

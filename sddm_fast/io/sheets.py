@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from sddm_fast.io.atomic import replacing
+from sddm_fast.io.own import FIGURE_MARK
 from sddm_fast.io.pictures import to_pillow
 
 _CELL, _GAP, _COLUMNS = 128, 4, 8
@@ -50,8 +51,10 @@ def save_sheet(path: Path, rows: Mapping[str, Sequence[np.ndarray]], pictures: b
                 ImageDraw.Draw(sheet).text(
                     (_GAP, top + _CELL // 2), label, "black", font, anchor="lm"
                 )
+    mark = PngImagePlugin.PngInfo()
+    mark.add_text("Software", FIGURE_MARK["Software"])
     with replacing(path) as temporary:
-        sheet.save(temporary, "PNG")
+        sheet.save(temporary, "PNG", pnginfo=mark)
 
 
 @contextmanager
@@ -62,4 +65,4 @@ def plotting(path: Path, panels: int = 1) -> Iterator[Any]:
     figure = Figure(figsize=(4.4 * panels, 3.4), layout="constrained")
     yield figure.subplots(1, panels, squeeze=False)[0]
     with replacing(path) as temporary:
-        figure.savefig(temporary, dpi=110)
+        figure.savefig(temporary, dpi=110, metadata=FIGURE_MARK)

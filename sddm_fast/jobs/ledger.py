@@ -4,10 +4,9 @@ A result is finished when its file exists. The record says, ahead of time, which
 input each file comes from. A stack is saved a batch at a time, as parts, and joined at the end.
 """
 
-import hashlib
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,19 +16,11 @@ import numpy as np
 from sddm_fast.errors import InputError
 from sddm_fast.io.atomic import check_version, read_json, replacing, write_json
 from sddm_fast.io.find import RECORD, REPORT, Source
-from sddm_fast.io.images import Stack, reading
+from sddm_fast.io.images import Stack, file_digest
 from sddm_fast.jobs.job import Job
 
 VERSION = 1
 _VERSION_KEY = "sddm_fast_record"
-
-
-def file_digest(paths: Iterable[Path], salt: object = "") -> str:
-    digest = hashlib.sha256(repr(salt).encode())
-    for path in paths:
-        with reading(path), path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:20]
 
 
 @dataclass(slots=True)
@@ -113,7 +104,7 @@ class Ledger:
                 np.save(path, results)
             return
         for folder, images in zip(self.job.folders, results, strict=True):
-            entry.stack.write(entry.paths(folder), images, scale, gain)
+            entry.stack.write(entry.paths(folder), images, gain)
 
     def join(self, entry: Entry, scale: int, gain: float) -> None:
         """Writes a stack whose parts are all there."""
@@ -126,7 +117,7 @@ class Ledger:
                 yield from np.load(path, mmap_mode="r")[version]
 
         for version, folder in enumerate(self.job.folders):
-            entry.stack.write(entry.paths(folder), images(version), scale, gain)
+            entry.stack.write(entry.paths(folder), images(version), gain)
         shutil.rmtree(self._folder_of(entry))
         if not any(self.parts.iterdir()):
             self.parts.rmdir()

@@ -21,11 +21,11 @@ from sddm_fast.io.terminal import progress_bar, say
 from sddm_fast.jobs.batches import make_batches, pixel_budget
 from sddm_fast.jobs.job import Job
 from sddm_fast.jobs.ledger import Entry, Ledger, file_digest
-from sddm_fast.jobs.processes import Processes
 from sddm_fast.jobs.worker import Worker
 from sddm_fast.models.loading import find_device, load_model
 from sddm_fast.models.model import Model
 from sddm_fast.ops import backends, selfcheck
+from sddm_fast.processes import Processes
 from sddm_fast.sampling.energies import as_extractor
 from sddm_fast.sampling.network import default_precision
 from sddm_fast.sampling.settings import make_settings

@@ -42,7 +42,7 @@ def test_arrays_go_round(tmp_path, suffix, dtype, last, single):
     images = [stack.read(i) for i in range(stack.count)]
     assert np.array_equal(images, STACK[: 2 - single])
     assert np.array_equal(stack.read(0, (slice(2, 5), slice(3, 9))), STACK[0, :, 2:5, 3:9])
-    stack.write([tmp_path / f"b{suffix}"], iter(images), 1, 1.0)
+    stack.write([tmp_path / f"b{suffix}"], iter(images))
     again = opened(tmp_path / f"b{suffix}")
     assert (again.layout, again.key) == (stack.layout, stack.key)
     assert np.array_equal([again.read(i) for i in range(again.count)], images)

@@ -1,0 +1,109 @@
+"""TIFFs that hold measurements or several pages, on the axes that they state."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sddm_fast.errors import InputError
+from sddm_fast.io.arrays import Array, Header, joined
+from sddm_fast.io.atomic import replacing
+from sddm_fast.io.images import ReadOptions, listed
+
+SUFFIXES = (".tif", ".tiff", ".btf", ".tf8")
+_ORIENTATION, _NO_DATA = 274, 42113
+
+
+def _open(path: Path) -> Any:
+    import tifffile  # slow to import
+
+    # An OME file may point to others, which are inputs of their own.
+    return tifffile.TiffFile(path, _multifile=False)
+
+
+def _images(tiff: Any) -> list[int]:
+    """The series that are neither thumbnails nor masks."""
+    pages = [series.keyframe for series in tiff.series]
+    return [i for i, page in enumerate(pages) if not (page.is_reduced or page.is_mask)] or [0]
+
+
+def is_photo(path: Path, options: ReadOptions) -> bool:
+    """Whether it holds one picture. A deep grey plane keeps its depth, as a stack does."""
+    with _open(path) as tiff:
+        series, page = tiff.series[0], tiff.pages.first
+        if options.pictures is False or _images(tiff) != [0] or series.dtype.kind not in "bu":
+            return False
+        if series.axes == "YX":
+            return series.dtype.itemsize == 1 or bool(options.pictures and options.channels == 3)
+        alpha = series.shape[-1] == 2 and any(page.extrasamples)
+        colour = alpha or page.photometric.name not in ("MINISBLACK", "MINISWHITE")
+        return colour and series.axes in ("YXS", "SYX")
+
+
+class Tiff(Array):
+    read_whole = True
+    series: tuple[int, ...] = ()
+    kind, orientation, inverted = "", 1, False
+
+    def _header(self, key: str | None) -> Header:
+        path = self.paths[0]
+        with _open(path) as tiff:
+            self.series = tuple(_images(tiff))
+            kinds = [(s.shape, s.dtype, s.axes) for s in tiff.series]
+            if len(self.series) > 1 and key in map(str, self.series):
+                self.series = (int(str(key)),)
+            elif len({kinds[index] for index in self.series}) > 1:
+                parts = (f"{index}: {kinds[index][1]} {kinds[index][0]}" for index in self.series)
+                raise InputError(
+                    f"{path} holds unequal pages ({listed(parts)}): name one with --key"
+                )
+            elif spare := len(kinds) - len(self.series):
+                self.notes = (f"{path}: {spare} thumbnail or mask pages were not used",)
+            shape, dtype, self.axes = kinds[self.series[0]]
+            page = tiff.series[self.series[0]].keyframe
+            if page.photometric.name == "PALETTE" and not tiff.is_imagej:
+                raise InputError(f"{path} holds palette pages: save them as separate pictures")
+            if dtype.kind == "u" and page.bitspersample < 8 * dtype.itemsize:
+                self.bits = page.bitspersample
+            self.blank = page.nodata if _NO_DATA in page.tags else None
+            self.inverted = page.photometric.name == "MINISWHITE"
+            self.orientation = int(page.tags.valueof(_ORIENTATION, 1))
+            self.kind = "ome" if tiff.is_ome else ""
+        if len(self.series) > 1:
+            shape, self.axes = (len(self.series), *shape), f"Q{self.axes}"
+        return shape, dtype
+
+    def _opened(self) -> AbstractContextManager[Any]:
+        return nullcontext(_load(self.paths[0], self.series, self.stamp).reshape(self.stored))
+
+    def _read(self, index: int, window: Any) -> np.ndarray:
+        image = super()._read(index, window)
+        return 1 - image if self.inverted and self.pictures else image
+
+    def _save(self, path: Path, layout: str, header: Header, pieces: Iterator[np.ndarray]) -> None:
+        import tifffile
+
+        axes, shape = self.result_axes(layout), header[0]
+        interleaved = layout.endswith("c") and shape[-1] > 1
+        planes = "contig" if interleaved else "separate" if axes.endswith("SYX") else None
+        samples = shape[-1 if interleaved else -3] if planes else 1
+        with replacing(path) as temporary:
+            tifffile.imwrite(
+                temporary,
+                joined(header, pieces),
+                photometric="rgb" if self.pictures and samples == 3 else "minisblack",
+                planarconfig=planes if samples > 1 else None,
+                ome=self.kind == "ome" and "Q" not in axes,
+                metadata={"axes": axes} if axes else {},
+                extratags=[(_ORIENTATION, "H", 1, self.orientation)] * (self.orientation != 1),
+            )
+
+
+@functools.lru_cache(maxsize=2)  # a pair of stacks
+def _load(path: Path, series: tuple[int, ...], stamp: str) -> np.ndarray:
+    with _open(path) as tiff:
+        parts = [tiff.series[index].asarray() for index in series]
+    return parts[0] if len(parts) == 1 else np.stack(parts)
