@@ -45,7 +45,7 @@ HEADERS = {
     "sequent": TAN | CDELT | SEQUENT,
     "tabular": {"CTYPE1": "RA---TAB", "CTYPE2": "DEC--TAB", "CDELT1": 1 / 30, "CDELT2": 1 / 30}
     | {"CRVAL1": 1.0, "CRVAL2": 1.0, "PS1_0": "GRID", "PS2_0": "GRID", "PS1_1": "SKY"}
-    | {"PS2_1": "SKY", "PV1_3": 1, "PV2_3": 2},
+    | {"PS2_1": "SKY", "PV1_3": 1, "PV2_3": 2, "CUNIT1": "deg", "CUNIT2": "deg"},
     "tables": TAN | CD | SIP | {"A_2_0": 1e-3},
 }  # fmt: skip
 
