@@ -16,6 +16,12 @@ def test_a_custom_energy_lowers_itself(hub_model):
     assert pulled < 0.7 * free
 
 
+def test_a_flow_matching_network_plugs_in():
+    output = finish(python(ROOT / "examples/flow_matching.py"))
+    source, result = map(float, re.findall(r"columns ([\d.]+)", output))
+    assert result < 0.7 * source
+
+
 def test_train_sample_evaluate(tmp_path):
     finish(python(ROOT / "examples/train_sample_evaluate.py", tmp_path, 40))
     scores = json.loads((tmp_path / "scores.json").read_text())

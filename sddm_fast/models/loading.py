@@ -12,7 +12,8 @@ from sddm_fast.hardware import find_device  # noqa: F401
 from sddm_fast.io.atomic import read_json
 from sddm_fast.models.config import Diffusion, Schedule
 from sddm_fast.models.denoiser import Denoiser
-from sddm_fast.models.formats import ddim, diffusers, guided_diffusion, run
+from sddm_fast.models.formats import ddim, diffusers, guided_diffusion, run, stable_diffusion
+from sddm_fast.models.latent import LatentModel
 from sddm_fast.models.model import Model
 from sddm_fast.models.unet import UNet
 from sddm_fast.models.weights import Hints, read_weights
@@ -23,15 +24,15 @@ _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 
 def load_model(
-    path_or_hub_id: str | Path,
-    device: str | torch.device = "cpu",
-    backend: str = "auto",
-    **hints: Any,
+    path_or_hub_id: Any, device: str | torch.device = "cpu", backend: str = "auto", **hints: Any
 ) -> Model:
     """Loads a run folder, a diffusers folder or hub id, a bare checkpoint, or a shipped model.
 
-    `hints` are for bare checkpoints: head_channels, heads, attention_order, image_size, schedule.
+    It also takes a diffusers pipeline, which stays on its own device. `hints` are for bare
+    checkpoints: head_channels, heads, attention_order, image_size, schedule.
     """
+    if _is_pipeline(path_or_hub_id):
+        return _from_pipeline(path_or_hub_id, backend)
     chosen = hardware.choose(device, backend)
     path, given = _locate(str(path_or_hub_id)), Hints(**hints)
     if path.is_file():
@@ -40,6 +41,8 @@ def load_model(
         raise InputError(f"{path_or_hub_id} has a config, so it takes no architecture options")
     elif (path / "config.json").exists() and run.VERSION_KEY in read_json(path / "config.json"):
         unet, config = run.load(path)
+    elif stable_diffusion.is_latent(path):
+        return chosen.place(LatentModel(stable_diffusion.load(path), chosen.backend)).eval()
     else:
         unet, config = diffusers.load(path)
     return _ready(unet, config, chosen)
@@ -49,18 +52,29 @@ def as_model(model: Any, like: torch.Tensor) -> Denoiser:
     """Accepts a Denoiser, a diffusers pipeline, or a callable (x, t) → ε on the usual schedule."""
     if isinstance(model, Denoiser):
         return model
-    if hasattr(model, "unet") and hasattr(model, "scheduler"):
-        if hasattr(model, "vae") or hasattr(model, "vqvae"):
-            raise InputError("latent pipelines are not supported")
-        unet, scheduler = (
-            {**part.config, "_class_name": type(part).__name__}
-            for part in (model.unet, model.scheduler)
-        )
-        converted = diffusers.convert(Path("pipeline"), unet, scheduler, model.unet.state_dict())
-        return _ready(*converted, hardware.choose(model.unet.device))
+    if _is_pipeline(model):
+        return _from_pipeline(model, "auto")
     if not callable(model):
         raise InputError("model must come from load_model, or be a pipeline or a callable (x, t)")
     return Model(model, Diffusion(channels=like.shape[1], size=min(like.shape[2:])))
+
+
+def _is_pipeline(model: Any) -> bool:
+    return hasattr(model, "scheduler") and (hasattr(model, "unet") or hasattr(model, "vae"))
+
+
+def _from_pipeline(pipeline: Any, backend: str) -> Model:
+    if not hasattr(pipeline, "unet"):
+        raise InputError(f"{type(pipeline).__name__} has no U-Net: wrap it in a Denoiser")
+    chosen = hardware.choose(pipeline.unet.device, backend)
+    if hasattr(pipeline, "vae") or hasattr(pipeline, "vqvae"):
+        return LatentModel(pipeline, chosen.backend)
+    unet, scheduler = (
+        {**part.config, "_class_name": type(part).__name__}
+        for part in (pipeline.unet, pipeline.scheduler)
+    )
+    converted = diffusers.convert(Path("pipeline"), unet, scheduler, pipeline.unet.state_dict())
+    return _ready(*converted, chosen)
 
 
 def _ready(unet: UNet, config: Diffusion, chosen: hardware.Hardware) -> Model:

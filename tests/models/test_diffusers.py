@@ -127,6 +127,12 @@ def test_plain_sampling_is_ddim_scheduler(steps, eta, config):
             variance_noise=noise,
         ).prev_sample
     ours = translate(
-        theirs, torch.zeros_like(x), "plain", 4, timesteps=scheduler.timesteps.tolist(), eta=eta
+        theirs,
+        torch.zeros_like(x),
+        "plain",
+        4,
+        range(2),
+        timesteps=scheduler.timesteps.tolist(),
+        eta=eta,
     )
     assert_close(ours, x, 1e-3)

@@ -1,0 +1,141 @@
+"""Stable Diffusion 1.x and 2.x. diffusers runs the networks; our sampler works on the latents."""
+
+import functools
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sddm_fast.errors import InputError
+from sddm_fast.hardware import Hardware
+from sddm_fast.models import runner
+from sddm_fast.models.codec import Codec
+from sddm_fast.models.config import Diffusion, Schedule
+from sddm_fast.models.denoiser import Denoise, Prompt
+from sddm_fast.models.levels import Level
+from sddm_fast.models.model import Model, Network
+from sddm_fast.models.unet import pad_to_multiple
+from sddm_fast.transfer import to_device
+
+_GUIDANCE_SCALE = 7.5
+_UNSUPPORTED = ("addition_embed_type", "class_embed_type", "num_class_embeds", "time_cond_proj_dim")
+_tokenizing = threading.Lock()  # a tokenizer changes its own settings as it runs
+
+
+@dataclass(frozen=True)
+class VAECodec(Codec):
+    pipeline: Any = None
+
+    def encode(self, images: Tensor) -> Tensor:
+        """The posterior's mode, so that a picture has one latent."""
+        vae, x = self.pipeline.vae, pad_to_multiple(super().encode(images), self.zoom)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
+            latents = vae.encode(to_device(x, vae.device).to(vae.dtype)).latent_dist.mode()
+        return latents.float() * vae.config.scaling_factor
+
+    def decode(self, x: Tensor, names: Sequence[str] = ()) -> Tensor:
+        vae = self.pipeline.vae
+        with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
+            latents = to_device(x / vae.config.scaling_factor, vae.device).to(vae.dtype)
+            pictures = vae.decode(latents).sample.float()
+        if pictures.requires_grad:  # an energy's passing view, not a result
+            return super().decode(pictures)
+        with torch.no_grad():
+            flagged = self.pipeline.run_safety_checker(pictures.clone(), vae.device, vae.dtype)[1]
+        # Unlike a clamp, this leaves a value that is not finite to be found.
+        pictures = super().decode(pictures.clamp(-1, 1) + 0 * pictures)
+        for index in (index for index, flag in enumerate(flagged or ()) if flag):
+            pictures[index] = 0
+            logging.getLogger("sddm_fast").warning(
+                "%r: the model's safety checker blacked out its result",
+                names[index] if names else f"image {index}",
+            )
+        return pictures
+
+    def check_encoded(self, name: str, x: Tensor) -> None:
+        """Latents have no range to keep to."""
+
+
+def _describe(pipeline: Any) -> Diffusion:
+    kind, unet, scheduler = type(pipeline).__name__, pipeline.unet.config, pipeline.scheduler
+    if not all(hasattr(pipeline, part) for part in ("vae", "encode_prompt", "run_safety_checker")):
+        raise InputError(f"{kind}: of latent models, only Stable Diffusion 1.x and 2.x load")
+    extras = [key for key in _UNSUPPORTED if unet.get(key)]
+    extras += [part for part in ("controlnet", "adapter") if hasattr(pipeline, part)]
+    if unet.in_channels != pipeline.vae.config.latent_channels:
+        extras.append(f"{unet.in_channels} input channels")
+    if extras or not hasattr(scheduler, "betas"):
+        raise InputError(
+            f"{kind} has {extras[0] if extras else type(scheduler).__name__}, which is not "
+            "supported: use a plain Stable Diffusion 1.x or 2.x model"
+        )
+    betas, side = tuple(scheduler.betas.tolist()), unet.sample_size
+    return Diffusion(
+        channels=pipeline.vae.config.in_channels,
+        size=(side if isinstance(side, int) else min(side)) * pipeline.vae_scale_factor,
+        clip=None,
+        schedule=Schedule("listed", len(betas), betas=betas),
+        prediction=scheduler.config.prediction_type.removesuffix("_prediction"),
+    )
+
+
+class LatentModel(Model):
+    """It shares the pipeline's networks, and changes nothing in them."""
+
+    def __init__(self, pipeline: Any, backend: str = "auto") -> None:
+        super().__init__(pipeline.unet, _describe(pipeline), backend)
+        self.config.schedule.abar()  # a schedule that cannot work is refused now
+        self.pipeline = pipeline
+        # Registered, so that they move with the model and count in its fingerprint.
+        parts = (pipeline.vae, pipeline.text_encoder, pipeline.safety_checker)
+        self.parts = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
+
+    @property
+    def codec(self) -> Codec:
+        return VAECodec(self.config, self.pipeline.vae_scale_factor, self.pipeline)
+
+    @property
+    def channels(self) -> int:
+        return self.pipeline.unet.config.in_channels
+
+    def default_precision(self, hardware: Hardware) -> str:
+        held = str(self.pipeline.unet.dtype).removeprefix("torch.")
+        return hardware.precision(pictures=True) if held == "float32" else held
+
+    def last_level(self, t: int) -> Level | None:
+        """Stable Diffusion's schedulers stop at timestep 0, a little short of clean."""
+        short = t > 0 and getattr(self.pipeline.scheduler, "final_alpha_cumprod", 1) < 1
+        return self.level(0) if short else None
+
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        """The raw output for latents, with an empty prompt."""
+        return self._prompted(lambda *inputs: self.pipeline.unet(*inputs).sample, Prompt())(x, t)
+
+    @contextmanager
+    def running(self, hardware: Hardware, precision: str, prompt: Prompt) -> Iterator[Denoise]:
+        with runner.running(self.network, precision) as call:
+            yield functools.partial(self._denoise_by, self._prompted(call, prompt))
+
+    def _prompted(self, call: Any, prompt: Prompt) -> Network:
+        """With classifier-free guidance (Ho and Salimans 2022) above a scale of 1."""
+        text, negative = prompt.text or "", prompt.negative or ""
+        scale = _GUIDANCE_SCALE if prompt.guidance_scale is None else prompt.guidance_scale
+        if negative and scale <= 1:
+            raise InputError("a negative prompt has no effect unless the guidance scale is above 1")
+        guided, dtype = scale > 1 and text != negative, self.pipeline.unet.dtype
+        with _tokenizing, torch.no_grad():
+            wanted, unwanted = self.pipeline.encode_prompt(text, self.device, 1, guided, negative)
+
+        def network(x: Tensor, t: Tensor) -> Tensor:
+            if not guided:
+                return call(x.to(dtype), t, wanted.expand(len(x), -1, -1))
+            texts = torch.cat([words.expand(len(x), -1, -1) for words in (unwanted, wanted)])
+            away, toward = call(x.to(dtype).repeat(2, 1, 1, 1), t.repeat(2), texts).chunk(2)
+            return away + scale * (toward - away)
+
+        return network
