@@ -94,7 +94,7 @@ class Hardware:
             if isinstance(part, UNet):
                 part.use_backend(backends.beside(self.backend))
                 if self.chip.kind == "cuda" and self.backend != "reference":
-                    part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                    part.to(memory_format=torch.channels_last)
         return module
 
     def mismatch(self) -> str | None:

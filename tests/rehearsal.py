@@ -1,5 +1,6 @@
 """Stand-ins for a GPU, so that the code which only a GPU would reach runs without one."""
 
+import importlib.util
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from unittest import mock
@@ -15,6 +16,30 @@ from sddm_fast.ops import backends
 
 A100, T4 = hardware.Chip("cuda", "bfloat16"), hardware.Chip("cuda", "float16")
 APPLE = hardware.Chip("mps")
+
+
+def hasten_interpreter():
+    """It patches Triton's language again at every helper's call, which is most of its time."""
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        ours = function.__module__.startswith("sddm_fast")
+        if ours not in patched:
+            patched[ours] = patch(function)
+        return patched[ours]
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+hasten_interpreter()
 
 
 class Tape(TorchDispatchMode):

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import rehearsal  # noqa: F401  (it hastens the interpreter)
 import torch
 from support import random_unet, relative_error
 

@@ -74,6 +74,9 @@ def launch_everything():
     x, mean, features = empty(4, 5, 102, 102), empty(4, 5, 13, 13), empty(4, 64, 13, 13)
     kernels.step(x, x, [x], mean, mean, row, None, keys, None, MOMENTS, True)
     kernels.feature_pull(x, empty(64, 5, 3, 3), empty(64), features, features)
+    # Blocks of several chunks: uneven, and square.
+    kernels.restrict(x, *[empty(4, 5, 1, 1)] * 2)
+    kernels.block_moments(empty(1, 3, 96, 192), 2, 4)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import rehearsal  # noqa: F401  (it hastens the interpreter)
 import torch
 from support import ROOT
 

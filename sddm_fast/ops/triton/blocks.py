@@ -2,115 +2,140 @@
 
 Each statistic is its own sweep over the chunks. With one chunk, the usual case, the compiler merges
 the sweeps' loads and the tile stays in registers.
+
+The image's size is a run-time argument. Kernels are compiled for the side of square blocks, which
+follows from the model and gives 16-byte loads; one general form serves all other blocks.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from sddm_fast.ops.triton.launch import run_time, size_of
+
 _TILE, _CHUNK = 512, 1024  # pixels: the least for a program, and the most of one block at a time
+_SMALL_CHUNK, _LARGE_BLOCK = 64, 3000  # in the general form
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """Known when a kernel is compiled."""
-
-    height: int
-    width: int
-    rows: int
-    columns: int
-    even: bool
-    in_fours: bool  # every chunk's rows start on a Philox call
-    chunk_height: int
-    chunk_width: int
-    across: int  # chunks in a block's width
-    chunks: int
-    per_program: int  # blocks
-    tiles: int  # programs per plane
-
-    def programs(self, x: Tensor) -> int:
-        return x.shape[0] * x.shape[1] * self.tiles
+class Tiling(NamedTuple):
+    sizes: tuple  # height, width, rows and columns, known at run time
+    SIDE: tl.constexpr  # of equal square blocks, in fours; or 0
+    WIDE: tl.constexpr  # the side, padded to a power of two
+    CHUNK: tl.constexpr
+    PER_PROGRAM: tl.constexpr  # blocks
 
     def warps(self, vectors: int = 1) -> int:
         """As few as hold the tile: within one warp, a sum needs no shared memory."""
-        pixels = self.per_program * self.chunk_height * self.chunk_width
-        return pixels // (512 if vectors <= 2 and self.in_fours else 128)
+        pixels = self.PER_PROGRAM.value * self.CHUNK.value
+        return pixels // (512 if vectors <= 2 and self.SIDE.value else 128)
 
 
-def tiling(x: Tensor, rows: int, columns: int, most: int = _CHUNK) -> Tiling:
-    height, width = x.shape[-2:]
-    tall, wide = triton.cdiv(height, rows), triton.cdiv(width, columns)
-    chunk_width = min(max(triton.next_power_of_2(wide), 4), most)
-    chunk_height = min(max(triton.next_power_of_2(tall), 16 // chunk_width), most // chunk_width)
-    across = triton.cdiv(wide, chunk_width)
-    per_program = max(_TILE // (chunk_height * chunk_width), 1)
-    return Tiling(
-        *(height, width, rows, columns),
-        even=height % rows == 0 and width % columns == 0,
-        in_fours=width % (4 * columns) == 0 or (height, columns) == (1, 1),
-        chunk_height=chunk_height,
-        chunk_width=chunk_width,
-        across=across,
-        chunks=across * triton.cdiv(tall, chunk_height),
-        per_program=per_program,
-        tiles=triton.cdiv(rows * columns, per_program),
-    )
-
-
-@triton.jit
-def bounds(block: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """Top, left, height and width."""
-    row, column = block // G.columns, block % G.columns
-    if G.even:
-        height, width = (
-            tl.zeros_like(block) + G.height // G.rows,
-            tl.zeros_like(block) + G.width // G.columns,
-        )
-        top, left = row * (G.height // G.rows), column * (G.width // G.columns)
+def tiling(x: Tensor, rows: int, columns: int, most: int = _CHUNK) -> tuple[Tiling, int]:
+    """Also the number of programs."""
+    images, channels, height, width = x.shape
+    side = height // rows
+    if (height, width) == (rows * side, columns * side) and side % 4 == 0 and side <= most:
+        wide = triton.next_power_of_2(side)
+        chunk = min(wide * wide, most)
     else:
-        top = (row.to(tl.int64) * G.height // G.rows).to(tl.int32)
-        left = (column.to(tl.int64) * G.width // G.columns).to(tl.int32)
-        height = ((row + 1).to(tl.int64) * G.height // G.rows).to(tl.int32) - top
-        width = ((column + 1).to(tl.int64) * G.width // G.columns).to(tl.int32) - left
-    return top, left, height, width
+        side, wide = 0, 0
+        chunk = most if height * width > _LARGE_BLOCK * rows * columns else _SMALL_CHUNK
+    per_program = max(_TILE // chunk, 1)
+    form = map(tl.constexpr, (side, wide, chunk, per_program))
+    programs = images * channels * triton.cdiv(rows * columns, per_program)
+    return Tiling(tuple(run_time(height, width, rows, columns)), *form), programs
 
 
 @triton.jit
-def place(program: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """A program's plane, and its blocks as a column."""
-    plane = (program // G.tiles).to(tl.int64)
-    return plane, program % G.tiles * G.per_program + tl.arange(0, G.per_program)[:, None]
+def sizes_of(G: tl.tuple) -> tl.tuple:
+    rows, columns = size_of(G.sizes[2]), size_of(G.sizes[3])
+    if G.SIDE:  # a product, so that the compiler knows what it is a multiple of
+        height, width = rows * G.SIDE, columns * G.SIDE
+    else:
+        height, width = size_of(G.sizes[0]), size_of(G.sizes[1])
+    return height, width, rows, columns
 
 
 @triton.jit
-def count_of(block: tl.tensor, G: tl.constexpr) -> tl.tensor:
-    _, _, height, width = bounds(block, G)
-    return (height * width).to(tl.float32)
+def block_count(G: tl.tuple) -> tl.tensor:
+    return size_of(G.sizes[2]) * size_of(G.sizes[3])
 
 
 @triton.jit
-def coordinates(block: tl.tensor, chunk: tl.tensor, G: tl.constexpr) -> tl.tuple:
+def chunks(G: tl.tuple) -> tl.tensor:
+    """In the largest block."""
+    if G.SIDE:
+        count = tl.cdiv(G.SIDE * G.WIDE, G.CHUNK)
+    else:
+        height, width, rows, columns = sizes_of(G)
+        count = tl.cdiv(tl.cdiv(height, rows) * tl.cdiv(width, columns), G.CHUNK)
+    return count
+
+
+@triton.jit
+def _extent(index: tl.tensor, size: tl.tensor, count: tl.tensor) -> tl.tuple:
+    start = (index.to(tl.int64) * size // count).to(tl.int32)
+    return start, ((index + 1).to(tl.int64) * size // count).to(tl.int32) - start
+
+
+@triton.jit
+def place(program: tl.tensor, G: tl.tuple) -> tl.tuple:
+    """A program's plane, and its blocks."""
+    tiles = tl.cdiv(block_count(G), G.PER_PROGRAM)
+    index = program % tiles * G.PER_PROGRAM + tl.arange(0, G.PER_PROGRAM)[:, None]
+    return (program // tiles).to(tl.int64), blocks_at(index, G)
+
+
+@triton.jit
+def blocks_at(index: tl.tensor, G: tl.tuple) -> tl.tuple:
+    """Columns of the blocks' index, whether they exist, top, left, height and width."""
+    image_height, image_width, rows, columns = sizes_of(G)
+    if G.SIDE:
+        top, left = index // columns * G.SIDE, index % columns * G.SIDE
+        height = tl.full(index.shape, G.SIDE, tl.int32)
+        width = height
+    else:
+        top, height = _extent(index // columns, image_height, rows)
+        left, width = _extent(index % columns, image_width, columns)
+    return index, index < rows * columns, top, left, height, width
+
+
+@triton.jit
+def count_of(block: tl.tuple) -> tl.tensor:
+    return (block[4] * block[5]).to(tl.float32)
+
+
+@triton.jit
+def coordinates(block: tl.tuple, chunk: tl.tensor, G: tl.tuple) -> tl.tuple:
     """A chunk's rows and columns in the plane, and which of them are in the block."""
-    top, left, height, width = bounds(block, G)
-    index = tl.arange(0, G.chunk_height * G.chunk_width)[None, :]
-    y = chunk // G.across * G.chunk_height + index // G.chunk_width
-    x = chunk % G.across * G.chunk_width + index % G.chunk_width
-    return top + y, left + x, (block < G.rows * G.columns) & (y < height) & (x < width)
+    _, real, top, left, height, width = block
+    index = tl.arange(0, G.CHUNK)[None, :]
+    if G.SIDE:
+        y, x = (chunk * G.CHUNK + index) // G.WIDE, index % G.WIDE
+    else:
+        y, x = (chunk * G.CHUNK + index) // width, (chunk * G.CHUNK + index) % width
+    return top + y, left + x, real & (y < height) & (x < width)
 
 
 @triton.jit
-def pixels(plane: tl.tensor, block: tl.tensor, chunk: tl.tensor, G: tl.constexpr) -> tl.tuple:
+def offset(plane: tl.tensor, y: tl.tensor, x: tl.tensor, G: tl.tuple) -> tl.tensor:
+    height, width, _, _ = sizes_of(G)
+    return plane * (height * width) + (y * width + x)
+
+
+@triton.jit
+def pixels(plane: tl.tensor, block: tl.tuple, chunk: tl.tensor, G: tl.tuple) -> tl.tuple:
     """A chunk's offsets in the tensor, and its mask."""
     y, x, mask = coordinates(block, chunk, G)
-    return plane * (G.height * G.width) + (y * G.width + x), mask
+    return offset(plane, y, x, G), mask
 
 
 @triton.jit
-def slots(plane: tl.tensor, block: tl.tensor, G: tl.constexpr) -> tl.tuple:
+def slots(plane: tl.tensor, block: tl.tuple, G: tl.tuple) -> tl.tuple:
     """The blocks' offsets in a (B, C, rows, columns) tensor, and their mask."""
-    return plane * (G.rows * G.columns) + block, block < G.rows * G.columns
+    return plane * block_count(G) + block[0], block[1]
 
 
 @triton.jit

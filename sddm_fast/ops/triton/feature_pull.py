@@ -11,7 +11,16 @@ import triton.language as tl
 from torch import Tensor
 
 from sddm_fast.ops.reference.feature_pull import fold_reflection
-from sddm_fast.ops.triton.blocks import Tiling, coordinates, read, tiling
+from sddm_fast.ops.triton.blocks import (
+    Tiling,
+    block_count,
+    blocks_at,
+    chunks,
+    coordinates,
+    read,
+    sizes_of,
+    tiling,
+)
 from sddm_fast.ops.triton.launch import launch
 from sddm_fast.ops.triton.moments import VARIANCE_FLOOR, standard_deviation
 
@@ -21,7 +30,7 @@ _MOMENT_FILTERS, _PULL_FILTERS, _MOMENT_PIXELS = 64, 32, 64
 
 
 @triton.jit
-def _reflect(index: tl.tensor, size: tl.constexpr) -> tl.tensor:
+def _reflect(index: tl.tensor, size: tl.tensor) -> tl.tensor:
     return tl.where(index < 0, 1, tl.where(index >= size, size - 2, index))
 
 
@@ -37,6 +46,7 @@ def _weights(
 
 @triton.jit
 def _convolve(
+    images: tl.tensor,
     image: tl.tensor,
     filters: tl.tensor,
     bias: tl.tensor,
@@ -46,17 +56,17 @@ def _convolve(
     f: tl.tensor,
     C: tl.constexpr,
     F: tl.constexpr,
-    G: tl.constexpr,
+    G: tl.tuple,
 ) -> tl.tensor:
     """(pixels, filters), before the ReLU; y, x and inside are columns."""
+    height, width, _, _ = sizes_of(G)
     tap = tl.arange(0, TAPS)[None, :]
-    at = _reflect(y + tap % 9 // 3 - 1, G.height) * G.width + _reflect(x + tap % 3 - 1, G.width)
+    at = _reflect(y + tap % 9 // 3 - 1, height) * width + _reflect(x + tap % 3 - 1, width)
     total = tl.zeros((y.shape[0], f.shape[0]), tl.float32)
     for group in range((C + 2) // 3):
-        channel = (group * 3 + tap // 9).to(tl.int64)
-        patches = read(
-            image, channel * (G.height * G.width) + at, inside & (tap < 27) & (channel < C)
-        )
+        channel = group * 3 + tap // 9
+        real = inside & (tap < 27) & (channel < C)
+        patches = read(images, (image * C + channel) * (height * width) + at, real)
         total = tl.dot(patches, _weights(filters, f, group, C, F), total, input_precision="tf32x3")
     return total + read(bias, f, f < F)[None, :]
 
@@ -72,21 +82,20 @@ def feature_moments_kernel(
     C: tl.constexpr,
     F: tl.constexpr,
     AT_ONCE: tl.constexpr,
-    G: tl.constexpr,
+    G: tl.tuple,
 ) -> None:
     """Writes the moments; or, given `factors`, reads them as targets and writes slope and level."""
     parts: tl.constexpr = (F + AT_ONCE - 1) // AT_ONCE
     index = (tl.program_id(0) // parts).to(tl.int64)
-    image, block = index // (G.rows * G.columns), (index % (G.rows * G.columns)).to(tl.int32)
+    image, block = index // block_count(G), (index % block_count(G)).to(tl.int32)
     f = tl.program_id(0) % parts * AT_ONCE + tl.arange(0, AT_ONCE)
     seen = tl.zeros((), tl.float32)
     own_mean, squares = tl.zeros((AT_ONCE,), tl.float32), tl.zeros((AT_ONCE,), tl.float32)
-    for chunk in range(G.chunks):
-        y, x, inside = coordinates(tl.zeros((1, 1), tl.int32) + block, chunk, G)
+    bounds = blocks_at(tl.zeros((1, 1), tl.int32) + block, G)
+    for chunk in range(chunks(G)):
+        y, x, inside = coordinates(bounds, chunk, G)
         y, x, inside = tl.trans(y), tl.trans(x), tl.trans(inside)
-        sums = _convolve(
-            images + image * (C * G.height * G.width), filters, bias, y, x, inside, f, C, F, G
-        )
+        sums = _convolve(images, image, filters, bias, y, x, inside, f, C, F, G)
         features = tl.where(~inside | (sums < 0), 0.0, sums)
         count = tl.sum(inside.to(tl.float32))
         chunk_mean = tl.sum(features, 0) / tl.maximum(count, 1.0)
@@ -96,7 +105,7 @@ def feature_moments_kernel(
         squares += tl.sum(u * u, 0) + gap * gap * share * seen
         seen += count
     own_std = standard_deviation(squares, seen)
-    slot = (image * F + f) * (G.rows * G.columns) + block
+    slot = (image * F + f) * block_count(G) + block
     if factors is None:
         tl.store(mean + slot, own_mean, f < F)
         tl.store(std + slot, own_std, f < F)
@@ -118,28 +127,27 @@ def feature_pull_kernel(
     C: tl.constexpr,
     F: tl.constexpr,
     AT_ONCE: tl.constexpr,
-    G: tl.constexpr,
+    G: tl.tuple,
 ) -> None:
     """Writes the pull on three channels of the padded image."""
-    across: tl.constexpr = (G.width + WIDE - 1) // (WIDE - 2)
-    tiles: tl.constexpr = across * ((G.height + TALL - 1) // (TALL - 2))
+    height, width, rows, columns = sizes_of(G)
+    across = tl.cdiv(width + 2, WIDE - 2)
+    tiles = across * tl.cdiv(height + 2, TALL - 2)
     groups: tl.constexpr = (C + 2) // 3
     tile, group = tl.program_id(0) % tiles, tl.program_id(0) // tiles % groups
     image = (tl.program_id(0) // (tiles * groups)).to(tl.int64)
     pixel = tl.arange(0, TALL * WIDE)[:, None]
     y = tile // across * (TALL - 2) - 2 + pixel // WIDE
     x = tile % across * (WIDE - 2) - 2 + pixel % WIDE
-    inside = (y >= 0) & (y < G.height) & (x >= 0) & (x < G.width)
-    row = ((y + 1).to(tl.int64) * G.rows - 1) // G.height
-    column = ((x + 1).to(tl.int64) * G.columns - 1) // G.width
-    line = ((image * G.rows + row) * G.columns + column) * 2 * F
+    inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+    row = ((y + 1).to(tl.int64) * rows - 1) // height
+    column = ((x + 1).to(tl.int64) * columns - 1) // width
+    line = ((image * rows + row) * columns + column) * 2 * F
 
     on_taps = tl.zeros((TALL * WIDE, TAPS), tl.float32)
     for first in range(0, F, AT_ONCE):
         f = first + tl.arange(0, AT_ONCE)
-        sums = _convolve(
-            images + image * (C * G.height * G.width), filters, bias, y, x, inside, f, C, F, G
-        )
+        sums = _convolve(images, image, filters, bias, y, x, inside, f, C, F, G)
         at, mask = line + f[None, :], inside & (f < F)[None, :]
         pull = tl.where(
             sums <= 0, 0.0, read(factors, at, mask) * sums + read(factors, at + F, mask)
@@ -154,11 +162,11 @@ def feature_pull_kernel(
     own = (
         (pixel // WIDE % (TALL - 1) > 0)
         & (pixel % WIDE % (WIDE - 1) > 0)
-        & (y <= G.height)
-        & (x <= G.width)
+        & (y <= height)
+        & (x <= width)
     )
     for c in tl.static_range(3):
-        at = ((image * C + group * 3 + c) * (G.height + 2) + y + 1) * (G.width + 2) + x + 1
+        at = ((image * C + group * 3 + c) * (height + 2) + y + 1) * (width + 2) + x + 1
         tl.store(
             padded + at,
             tl.sum(tl.where(tap // 9 == c, shares, 0.0), 1, keep_dims=True),
@@ -169,8 +177,8 @@ def feature_pull_kernel(
 def _measure(
     x: Tensor, filters: Tensor, bias: Tensor, mean: Tensor, std: Tensor, factors: Tensor | None
 ) -> Tiling:
-    g = tiling(x, mean.shape[2], mean.shape[3], _MOMENT_PIXELS)
-    programs = len(x) * g.rows * g.columns * triton.cdiv(len(filters), _MOMENT_FILTERS)
+    g, _ = tiling(x, mean.shape[2], mean.shape[3], _MOMENT_PIXELS)
+    programs = len(x) * mean.shape[2] * mean.shape[3] * triton.cdiv(len(filters), _MOMENT_FILTERS)
     sizes = (x.shape[1], len(filters), _MOMENT_FILTERS, g)
     launch(
         feature_moments_kernel,
@@ -182,6 +190,7 @@ def _measure(
         std,
         factors,
         *sizes,
+        warps=4 if g.SIDE.value else 8,
     )
     return g
 

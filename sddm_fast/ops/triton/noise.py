@@ -1,13 +1,38 @@
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sddm_fast.ops.triton.launch import launch
+from sddm_fast.ops.triton.launch import launch, run_time, size_of
 
-_RUN = 1024
+RUN = tl.constexpr(1024)
+
+
+class Runs(NamedTuple):
+    """Where no statistics are needed, a plane is one row, and a program takes a run of it."""
+
+    vectors: int  # in a plane, known at run time
+    VECTOR: tl.constexpr  # pixels in one load
+
+
+def runs(x: Tensor) -> tuple[Runs, int]:
+    """Also the number of programs."""
+    pixels, wide = x.shape[2] * x.shape[3], 16 // x.itemsize
+    vector = 1 if pixels % wide else wide
+    programs = x.shape[0] * x.shape[1] * triton.cdiv(pixels, RUN.value)
+    return Runs(*run_time(pixels // vector), tl.constexpr(vector)), programs
+
+
+@triton.jit
+def run_of(R: tl.tuple) -> tl.tuple:
+    """The program's plane, where that starts, its pixels in it, and their mask."""
+    size = size_of(R.vectors) * R.VECTOR
+    plane = (tl.program_id(0) // tl.cdiv(size, RUN)).to(tl.int64)
+    pixel = tl.program_id(0) % tl.cdiv(size, RUN) * RUN + tl.arange(0, RUN)[None, :]
+    return plane, plane * size, pixel, pixel < size
 
 
 @triton.jit
@@ -51,20 +76,17 @@ def noise_kernel(
     keys: tl.tensor,
     out: tl.tensor,
     channels: tl.tensor,
-    size: tl.tensor,
     timestep: tl.tensor,
     stream: tl.tensor,
-    RUN: tl.constexpr,
+    R: tl.tuple,
 ) -> None:
-    runs = tl.cdiv(size, RUN)
-    plane = (tl.program_id(0) // runs).to(tl.int64)
-    pixel = tl.program_id(0) % runs * RUN + tl.arange(0, RUN)[None, :]
+    plane, start, pixel, mask = run_of(R)
     z = normals(keys, plane, channels, timestep, stream, pixel, True)
-    tl.store(out + plane * size + pixel, z, pixel < size)
+    tl.store(out + start + pixel, z, mask)
 
 
 def philox_normal(keys: Tensor, shape: Sequence[int], timestep: int, stream: int) -> Tensor:
-    out, size = keys.new_empty((len(keys), *shape), dtype=torch.float32), shape[1] * shape[2]
-    programs = len(keys) * shape[0] * triton.cdiv(size, _RUN)
-    launch(noise_kernel, programs, keys, out, shape[0], size, timestep, stream, _RUN)
+    out = keys.new_empty((len(keys), *shape), dtype=torch.float32)
+    r, programs = runs(out)
+    launch(noise_kernel, programs, keys, out, shape[0], timestep, stream, r)
     return out

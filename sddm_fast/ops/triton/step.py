@@ -6,11 +6,21 @@ import triton.language as tl
 from torch import Tensor
 
 from sddm_fast.ops import coefficients, constants
-from sddm_fast.ops.triton.blocks import block_sum, count_of, pixels, place, read, slots, tiling
-from sddm_fast.ops.triton.launch import dense, launch
+from sddm_fast.ops.triton.blocks import (
+    block_sum,
+    chunks,
+    count_of,
+    offset,
+    pixels,
+    place,
+    read,
+    slots,
+    tiling,
+)
+from sddm_fast.ops.triton.launch import dense, launch, run_time, size_of
 from sddm_fast.ops.triton.min_norm import padded_size, solve_min_norm
 from sddm_fast.ops.triton.moments import centre_of, centred, squares_of, standard_deviation
-from sddm_fast.ops.triton.noise import normals
+from sddm_fast.ops.triton.noise import normals, run_of, runs
 from sddm_fast.ops.triton.project import fit_normal, tangent_of
 
 _COLUMNS = coefficients.Coefficients(*map(tl.constexpr, range(coefficients.FIRST_RATIO)))
@@ -20,6 +30,7 @@ MEAN_SCALE, VARIANCE_SCALE, VARIANCE_FLOOR, TIMESTEP = _COLUMNS[11:]
 FIRST_RATIO = tl.constexpr(coefficients.FIRST_RATIO)
 NEGLIGIBLE = tl.constexpr(constants.NEGLIGIBLE_TANGENT**2)
 STEP_STREAM = tl.constexpr(constants.STEP_STREAM)
+_kernel = triton.jit(do_not_specialize_on_alignment=["row"])  # it is any row of a table
 
 
 @triton.jit
@@ -37,9 +48,9 @@ def _fit(
     vectors: tl.tuple,
     row: tl.tensor,
     plane: tl.tensor,
-    block: tl.tensor,
+    block: tl.tuple,
     RADIAL: tl.constexpr,
-    G: tl.constexpr,
+    G: tl.tuple,
 ) -> tl.tuple:
     """`vectors` holds the network's output, then the pulls."""
     centre = centre_of(x, plane, block, G)
@@ -67,7 +78,7 @@ def _tangents(
     return parts
 
 
-@triton.jit
+@_kernel
 def measure_kernel(
     x: tl.tensor,
     vectors: tl.tuple,
@@ -75,14 +86,14 @@ def measure_kernel(
     totals: tl.tensor,
     RADIAL: tl.constexpr,
     SIZE: tl.constexpr,
-    G: tl.constexpr,
+    G: tl.tuple,
 ) -> None:
     """A tile's totals: the tangents' Gram matrix, and under it a row of the normals' squares."""
     plane, block = place(tl.program_id(0), G)
     centre, squares, fits = _fit(x, vectors, row, plane, block, RADIAL, G)
     k = tl.arange(0, SIZE)
     gram, normal = tl.zeros((SIZE, SIZE), tl.float32), tl.zeros((SIZE,), tl.float32)
-    for chunk in range(G.chunks):
+    for chunk in range(chunks(G)):
         at, mask = pixels(plane, block, chunk, G)
         parts = _tangents(x, vectors, row, centre, fits, at, mask)
         for i in tl.static_range(len(vectors)):
@@ -92,33 +103,34 @@ def measure_kernel(
                 )
                 gram += tl.where(cell, tl.sum(block_sum(parts[i] * parts[j], mask)), 0.0)
     for i in tl.static_range(len(vectors)):
-        each = count_of(block, G) * fits[i][0] * fits[i][0] + squares * fits[i][1] * fits[i][1]
-        normal += tl.where(k == i, tl.sum(tl.where(block < G.rows * G.columns, each, 0.0)), 0.0)
+        each = count_of(block) * fits[i][0] * fits[i][0] + squares * fits[i][1] * fits[i][1]
+        normal += tl.where(k == i, tl.sum(tl.where(block[1], each, 0.0)), 0.0)
     totals += tl.program_id(0).to(tl.int64) * (SIZE * SIZE + SIZE)
     tl.store(totals + k[:, None] * SIZE + k[None, :], gram)
     tl.store(totals + SIZE * SIZE + k, normal)
 
 
-@triton.jit
+@_kernel
 def mix_kernel(
     totals: tl.tensor,
     row: tl.tensor,
     factors: tl.tensor,
     statistics: tl.tensor,
-    TILES: tl.constexpr,
+    tile_count: tl.tensor,
     MIN_NORM: tl.constexpr,
     K: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
     plane, k = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
+    tiles = size_of(tile_count)
     gram, normal = tl.zeros((SIZE, SIZE), tl.float64), tl.zeros((SIZE,), tl.float64)
     AT_ONCE: tl.constexpr = 256 // (SIZE * SIZE)
-    for first in range(0, TILES, AT_ONCE):
+    for first in range(0, tiles, AT_ONCE):
         tile = first + tl.arange(0, AT_ONCE)[:, None]
-        line = totals + (plane * TILES + tile) * (SIZE * SIZE + SIZE) + k[None, :]
+        line = totals + (plane * tiles + tile) * (SIZE * SIZE + SIZE) + k[None, :]
         cells = line[:, None, :] + k[None, :, None] * SIZE
-        gram += tl.sum(tl.load(cells, (tile < TILES)[:, :, None], 0.0).to(tl.float64), 0)
-        normal += tl.sum(tl.load(line + SIZE * SIZE, tile < TILES, 0.0).to(tl.float64), 0)
+        gram += tl.sum(tl.load(cells, (tile < tiles)[:, :, None], 0.0).to(tl.float64), 0)
+        normal += tl.sum(tl.load(line + SIZE * SIZE, tile < tiles, 0.0).to(tl.float64), 0)
 
     tangent = tl.sum(tl.where(k[:, None] == k[None, :], gram, 0.0), 1)
     drift = tl.sum(tl.where(k == 0, tangent, 0.0))
@@ -143,21 +155,20 @@ def mix_kernel(
 @triton.jit
 def _noised(
     y: tl.tensor,
-    row: tl.tensor,
     noise: tl.tensor,
     variance: tl.tensor,
-    channels: tl.tensor,
-    plane: tl.tensor,
+    where: tl.tuple,
     at: tl.tensor,
     mask: tl.tensor,
-    G: tl.constexpr,
+    IN_FOURS: tl.constexpr,
 ) -> tl.tensor:
     """y + sigma * z. The noise is a pointer to normals, or to Philox keys."""
+    row, channels, plane, plane_start = where
     if noise is not None:
         if noise.dtype.element_ty == tl.int64:
-            pixel = (at - plane * (G.height * G.width)).to(tl.int32)
+            pixel = (at - plane_start).to(tl.int32)
             timestep = tl.load(row + TIMESTEP).to(tl.int32)
-            z = normals(noise, plane, channels, timestep, STEP_STREAM, pixel, G.in_fours)
+            z = normals(noise, plane, channels, timestep, STEP_STREAM, pixel, IN_FOURS)
         else:
             z = read(noise, at, mask)
         if variance is not None:
@@ -178,7 +189,7 @@ def _moved(terms: tl.tuple, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return y
 
 
-@triton.jit
+@_kernel
 def advance_kernel(
     x: tl.tensor,
     vectors: tl.tuple,
@@ -191,37 +202,37 @@ def advance_kernel(
     source_std: tl.tensor,
     out: tl.tensor,
     RADIAL: tl.constexpr,
-    G: tl.constexpr,
+    G: tl.tuple,
 ) -> None:
     # Backwards, so that it begins with the planes that measuring left in the L2 cache.
     plane, block = place(tl.num_programs(0) - 1 - tl.program_id(0), G)
     centre, _, fits = _fit(x, vectors, row, plane, block, RADIAL, G)
     terms = (x, vectors, row, factors + plane * len(vectors), centre, fits)
-    count = count_of(block, G)
+    where, count = (row, channels, plane, offset(plane, 0, 0, G)), count_of(block)
     mean, gain = tl.zeros_like(count), tl.zeros_like(count) + 1
-    for chunk in range(G.chunks):
+    for chunk in range(chunks(G)):
         at, mask = pixels(plane, block, chunk, G)
-        y = _noised(_moved(terms, at, mask), row, noise, variance, channels, plane, at, mask, G)
+        y = _noised(_moved(terms, at, mask), noise, variance, where, at, mask, G.SIDE > 0)
         mean += block_sum(y, mask)
     mean /= count
     slot, real = slots(plane, block, G)
     if RADIAL:
         squares = tl.zeros_like(count)
-        for chunk in range(G.chunks):
+        for chunk in range(chunks(G)):
             at, mask = pixels(plane, block, chunk, G)
-            y = _noised(_moved(terms, at, mask), row, noise, variance, channels, plane, at, mask, G)
+            y = _noised(_moved(terms, at, mask), noise, variance, where, at, mask, G.SIDE > 0)
             squares += block_sum((y - mean) * (y - mean), mask)
         std = read(source_std, slot, real)
         target = std * std * tl.load(row + VARIANCE_SCALE) + tl.load(row + VARIANCE_FLOOR)
         gain = tl.sqrt(target) / standard_deviation(squares, count)
     level = read(source_mean, slot, real) * tl.load(row + MEAN_SCALE)
-    for chunk in range(G.chunks):
+    for chunk in range(chunks(G)):
         at, mask = pixels(plane, block, chunk, G)
-        y = _noised(_moved(terms, at, mask), row, noise, variance, channels, plane, at, mask, G)
+        y = _noised(_moved(terms, at, mask), noise, variance, where, at, mask, G.SIDE > 0)
         tl.store(out + at, (y - mean) * gain + level, mask)
 
 
-@triton.jit
+@_kernel
 def plain_kernel(
     x: tl.tensor,
     output: tl.tensor,
@@ -230,14 +241,15 @@ def plain_kernel(
     variance: tl.tensor,
     channels: tl.tensor,
     out: tl.tensor,
-    G: tl.constexpr,
+    R: tl.tuple,
 ) -> None:
-    """The plane is one row, and a program takes a chunk of it."""
-    plane = (tl.program_id(0) // G.chunks).to(tl.int64)
-    at, mask = pixels(plane, tl.zeros((1, 1), tl.int32), tl.program_id(0) % G.chunks, G)
+    plane, start, pixel, mask = run_of(R)
+    at = start + pixel
     y = read(x, at, mask) * tl.load(row + KEEP_X)
     y += _drift((x, output, row), at, mask) * tl.load(row + KEEP_NORMAL)
-    tl.store(out + at, _noised(y, row, noise, variance, channels, plane, at, mask, G), mask)
+    tl.store(
+        out + at, _noised(y, noise, variance, (row, channels, plane, start), at, mask, True), mask
+    )
 
 
 def step(
@@ -257,18 +269,20 @@ def step(
     planes, out = x.shape[0] * x.shape[1], x.new_empty(x.shape)
     randomness = (noise if keys is None else keys, variance, x.shape[1])
     if mean is None or std is None:
-        g = tiling(x.view(planes, 1, x.shape[2] * x.shape[3]), 1, 1)
-        launch(plain_kernel, planes * g.chunks, x, vectors[0], row, *randomness, out, g)
+        r, programs = runs(x)
+        launch(plain_kernel, programs, x, vectors[0], row, *randomness, out, r)
         return out, x.new_zeros((*x.shape[:2], 4), dtype=torch.float32)
 
-    g, count, radial = tiling(x, *mean.shape[2:]), len(vectors), form == constants.MOMENTS
-    size, warps = padded_size(count), g.warps(count)
-    totals, factors = row.new_empty((g.programs(x), size + 1, size)), row.new_empty((planes, count))
+    g, programs = tiling(x, *mean.shape[2:])
+    count, radial = len(vectors), form == constants.MOMENTS
+    size = padded_size(count)
+    totals, factors = row.new_empty((programs, size + 1, size)), row.new_empty((planes, count))
     statistics = row.new_empty((*x.shape[:2], 3 + count))
-    launch(measure_kernel, g.programs(x), x, vectors, row, totals, radial, size, g, warps=warps)
-    launch(mix_kernel, planes, totals, row, factors, statistics, g.tiles, min_norm, count, size)
-    # Uneven blocks take a Philox call a pixel, and ptxas would sooner spill than pass 128.
-    registers = None if g.in_fours else 168
+    # Uneven blocks need more registers, and unless told, ptxas would sooner spill than take them.
+    options: dict = {"warps": g.warps(count), "maxnreg": None if g.SIDE.value else 168}
+    launch(measure_kernel, programs, x, vectors, row, totals, radial, size, g, **options)
+    tiles = run_time(programs // max(planes, 1))
+    launch(mix_kernel, planes, totals, row, factors, statistics, *tiles, min_norm, count, size)
     rest = (*randomness, factors, mean.float(), std.float(), out, radial, g)
-    launch(advance_kernel, g.programs(x), x, vectors, row, *rest, warps=warps, maxnreg=registers)
+    launch(advance_kernel, programs, x, vectors, row, *rest, **options)
     return out, statistics
