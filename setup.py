@@ -32,13 +32,21 @@ class CMakeBuild(build_ext):
             f"-DPYBIND11_INCLUDE={pybind11.get_include()}",
             *os.environ.get("CMAKE_ARGS", "").split(),
         ]
-        subprocess.run(configure, check=True)
-        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+        try:
+            self.make(configure)
+        except subprocess.CalledProcessError:
+            # An nvcc may refuse the compiler or an architecture. Triton serves a GPU without it.
+            print("sddm_fast: building again, without the CUDA kernels", file=sys.stderr)
+            self.make([*configure, "-DSDDM_CUDA=OFF"])
         # In a checkout, `python -m sddm_fast` imports the source, so that needs the kernels too.
         beside_source = ROOT / "sddm_fast" / target.name
         if beside_source != target:
             beside_source.unlink(missing_ok=True)  # a running process may have it mapped
             shutil.copy(target, beside_source)
+
+    def make(self, configure: list[str]) -> None:
+        subprocess.run(configure, check=True)
+        subprocess.run(["cmake", "--build", self.build_temp], check=True)
 
 
 kernels = [] if os.environ.get("SDDM_FAST_NO_KERNELS") else [Extension("sddm_fast._native", [])]

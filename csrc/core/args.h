@@ -93,8 +93,9 @@ struct StepArgs {
   const void* variance;       // or null
   void* out;
   float* statistics;  // per plane: tangent norm, normal norm, alignment, then the weights
+  float* workspace;   // CUDA's
   SDDM_FIELDS(grid, form, min_norm, pull_count, row, x, output, pulls, source_mean, source_std,
-              noise, keys, variance, out, statistics)
+              noise, keys, variance, out, statistics, workspace)
 };
 
 struct FeatureArgs {

@@ -8,7 +8,7 @@
 
 namespace sddm::SDDM_TARGET {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;  // a 256-px RGB image then has a thread block for every SM
 
 inline void check(cudaError_t error) {
   if (error != cudaSuccess)

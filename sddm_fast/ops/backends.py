@@ -34,7 +34,7 @@ def obstacle(backend: str, device_type: str) -> str | None:
     if native.IMPORT_ERROR:
         return f"the kernels were not built ({native.IMPORT_ERROR})"
     if backend not in native.BACKENDS:
-        return "it was not built: nvcc was not found at install time"
+        return "it was not built: nvcc was missing or failed at install time"
     needed = native.BACKENDS[backend].device_type
     return None if device_type == needed else f"it needs a {needed.upper()} device"
 

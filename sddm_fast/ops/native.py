@@ -106,8 +106,16 @@ class Native:
             variance=self._pixels(variance),
             out=out,
             statistics=statistics,
+            workspace=self._workspace(mean, len(pulls)),
         )
         return out.to(dtype), statistics
+
+    def _workspace(self, mean: Tensor | None, pulls: int) -> Tensor | None:
+        """What CUDA's step passes between its launches; csrc/cuda/step.cuh lays it out."""
+        if mean is None:
+            return None
+        k, planes = 1 << pulls.bit_length(), mean.shape[0] * mean.shape[1]
+        return mean.new_empty(planes * k + mean.numel() * k * (k + 3) // 2, dtype=torch.float32)
 
     def feature_moments(
         self, x: Tensor, filters: Tensor, bias: Tensor, rows: int, columns: int

@@ -45,7 +45,7 @@ def test_triton_kernels_compile_without_spills():
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 def test_cuda_kernels_compile_without_spills(tmp_path):
-    targets = [f"-gencode=arch=compute_80,code=sm_{sm}" for sm in (80, 90)]
+    targets = [f"-gencode=arch=compute_75,code=sm_{sm}" for sm in (75, 80, 90)]
     command = [
         "nvcc",
         "-std=c++17",
@@ -64,11 +64,11 @@ def test_cuda_kernels_compile_without_spills(tmp_path):
         text=True,
         check=True,
     ).stderr
-    assert "'sm_80'" in log and "'sm_90'" in log
+    assert all(f"'sm_{sm}'" in log for sm in (75, 80, 90))
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
     kernels = next(tmp_path.glob("*.ptx")).read_text().split(".entry ")[1:]
-    streaming = [k for k in kernels if not re.match(r"\w*(min_norm|noise)", k)]
-    assert len(streaming) == 24
+    streaming = [k for k in kernels if not re.match(r"\w*(min_norm|noise|mix)", k)]
+    assert len(streaming) == 36
     assert all(
         re.search(r"ld\.global\S*\.(v4\.[a-z]32|v2\.[a-z]64)", kernel) for kernel in streaming
     )
