@@ -8,7 +8,7 @@ def doctor() -> None:
     """List the backends, say why any is missing, and check each against the reference."""
     import torch
 
-    from sddm_fast import hardware
+    from sddm_fast.models import hardware
     from sddm_fast.ops import backends, native
 
     best, cpu = hardware.find_device("auto"), torch.device("cpu")

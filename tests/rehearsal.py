@@ -10,8 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sddm_fast import hardware
-from sddm_fast.models import graphs, selfcheck
+from sddm_fast.models import graphs, hardware, selfcheck
 from sddm_fast.ops import backends
 
 A100, T4 = hardware.Chip("cuda", "bfloat16"), hardware.Chip("cuda", "float16")

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from sddm_fast.errors import InputError
-from sddm_fast.hardware import Hardware
 from sddm_fast.models.codec import Codec
 from sddm_fast.models.config import Domain, Schedule
+from sddm_fast.models.hardware import Hardware
 from sddm_fast.models.levels import Level
 
 Denoise = Callable[[Tensor, Level, Tensor], Tensor]

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from sddm_fast.errors import InputError
-from sddm_fast.hardware import Hardware
 from sddm_fast.models import runner
 from sddm_fast.models.codec import Codec
 from sddm_fast.models.config import Diffusion, Schedule
 from sddm_fast.models.denoiser import Denoise, Prompt
+from sddm_fast.models.hardware import Hardware
 from sddm_fast.models.levels import Level
 from sddm_fast.models.model import Model, Network
 from sddm_fast.models.unet import pad_to_multiple

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from sddm_fast import hardware
 from sddm_fast.errors import InputError, first_line
-from sddm_fast.hardware import find_device  # noqa: F401
 from sddm_fast.io.atomic import read_json
+from sddm_fast.models import hardware
 from sddm_fast.models.config import Diffusion, Schedule
 from sddm_fast.models.denoiser import Denoiser
 from sddm_fast.models.formats import ddim, diffusers, guided_diffusion, run, stable_diffusion
+from sddm_fast.models.hardware import find_device  # noqa: F401
 from sddm_fast.models.latent import LatentModel
 from sddm_fast.models.model import Model
 from sddm_fast.models.unet import UNet

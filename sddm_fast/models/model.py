@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from sddm_fast.errors import InputError
-from sddm_fast.hardware import Hardware
 from sddm_fast.models import runner
 from sddm_fast.models.config import Diffusion
 from sddm_fast.models.denoiser import Denoise, Denoiser
+from sddm_fast.models.hardware import Hardware
 from sddm_fast.models.levels import Level, clean_factors
 from sddm_fast.models.unet import UNet
 from sddm_fast.ops import backends, conv

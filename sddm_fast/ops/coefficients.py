@@ -52,25 +52,17 @@ class Coefficients(NamedTuple):
 FIRST_RATIO = len(Coefficients._fields)
 
 
-def clean_factors(prediction: str, abar: float) -> tuple[float, float]:
-    """The factors of x and of the network's output in the estimate of the clean image."""
-    signal, noise = math.sqrt(abar), math.sqrt(1 - abar)
-    if prediction == "epsilon":
-        return 1 / signal, -noise / signal
-    return (signal, -noise) if prediction == "v" else (0.0, 1.0)
-
-
 def step_coefficients(
     abar_t: float,
     abar_s: float,
     *,
-    prediction: str = "epsilon",
     eta: float = 1.0,
     variance: str = "small",
     step_size: float = 1.0,
     clip: tuple[float, float] | None = None,
     timestep: int = 0,
 ) -> Coefficients:
+    """For an output that is the clean estimate."""
     if not (0 < abar_t < 1 and abar_t <= abar_s <= 1):
         raise InputError(f"need 0 < abar_t < 1 and abar_t <= abar_s <= 1, not {abar_t}, {abar_s}")
     if not 0 <= eta <= 1:
@@ -93,10 +85,9 @@ def step_coefficients(
     # The DDIM mean with epsilon written in terms of x and the clean estimate.
     carried = math.sqrt(max(1 - abar_s - small, 0.0) / (1 - abar_t))
     keep_x = math.sqrt(abar_s / abar_t)
-    clean_x, clean_output = clean_factors(prediction, abar_t)
     return Coefficients(
-        clean_x=clean_x,
-        clean_output=clean_output,
+        clean_x=0.0,
+        clean_output=1.0,
         clip_low=low,
         clip_high=high,
         drift_clean=math.sqrt(abar_s) - carried * math.sqrt(abar_t),

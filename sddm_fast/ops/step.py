@@ -101,7 +101,7 @@ def manifold_step(
         keys = to_device(keys, x.device) if keys.is_cpu else keys
     coefficients = step_coefficients(
         abar_t, abar_s, eta=eta, step_size=step_size, clip=clip, timestep=timestep
-    )
+    )._replace(clean_x=abar_t**-0.5, clean_output=-math.sqrt(1 / abar_t - 1))
     row = torch.tensor(coefficients.row(ratios), dtype=statistics_dtype(x))
     return table_step(
         x,

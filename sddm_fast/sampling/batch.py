@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from sddm_fast import ops
-from sddm_fast.hardware import Hardware
 from sddm_fast.models.denoiser import Denoise
+from sddm_fast.models.hardware import Hardware
 from sddm_fast.models.levels import Level
 from sddm_fast.ops.coefficients import Coefficients
 from sddm_fast.ops.constants import START_STREAM

@@ -1,7 +1,6 @@
 from typing import Any
 
-from sddm_fast import hardware
-from sddm_fast.models import runner
+from sddm_fast.models import hardware, runner
 
 
 def default_precision(model: Any, device: Any) -> str:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sddm_fast import hardware, ops
+from sddm_fast import ops
 from sddm_fast.errors import ImageError, InputError
+from sddm_fast.models import hardware
 from sddm_fast.models.denoiser import Denoiser, Prompt
 from sddm_fast.models.loading import as_model
 from sddm_fast.ops import checks

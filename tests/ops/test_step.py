@@ -50,7 +50,8 @@ def in_float64(op, *args, **kwargs):
     "shape, grid, pulls, kind",
     [(*geometry, 1, "normal") for geometry in GEOMETRIES]
     + [(*GEOMETRIES[1], 1, kind) for kind in KINDS[1:]]
-    + [(*GEOMETRIES[0], 1, "unaligned")]
+    + [(*GEOMETRIES[index], 1, "unaligned") for index in (0, 5)]
+    + [(*GEOMETRIES[5], 3, "large mean")]
     + [(*GEOMETRIES[0], pulls, "normal") for pulls in (0, 2, 4, 7)],
 )
 def test_matches_float64_with_drawn_noise(backend, shape, grid, pulls, kind):
@@ -99,7 +100,8 @@ def test_a_pull_with_no_tangent_is_left_out(backend, useless):
 @pytest.mark.parametrize("refine, min_norm", [(False, False), (True, True)])
 def test_every_mode_and_its_statistics(backend, form, refine, min_norm):
     x, output, pulls, *moments = inputs(*GEOMETRIES[1], 2)
-    c = step_coefficients(0.3, 0.36, prediction="v", variance="learned", clip=(-2, 0.5))
+    c = step_coefficients(0.3, 0.36, variance="learned", clip=(-2, 0.5))
+    c = c._replace(clean_x=0.3**0.5, clean_output=-(0.7**0.5))  # for a network that gives v
     row = torch.tensor((c.refinement(0.3) if refine else c).row([1.0, 3.0]))
     modes = {"noise": torch.randn_like(x), "variance": torch.randn_like(x)}
     if form is not None:
@@ -113,7 +115,8 @@ def test_a_plain_step_is_ddim_in_every_variance(backend):
     x, eps, value = torch.randn(3, 1, 2, 33, 35)
     keys, (t, s) = ops.philox_keys(0, [0]), LEVELS.values()
     z = ops.philox_normal(keys, x.shape[1:], 5)
-    clean = ((x - math.sqrt(1 - t) * eps) / math.sqrt(t)).clamp(-1, 1)
+    estimate = (x - math.sqrt(1 - t) * eps) / math.sqrt(t)
+    clean = estimate.clamp(-1, 1)
     small, large, share = (1 - s) / (1 - t) * (1 - t / s), 1 - t / s, (value + 1) / 2
     mean = math.sqrt(s) * clean + math.sqrt(1 - s - small) * (x - math.sqrt(t) * clean) / math.sqrt(
         1 - t
@@ -124,7 +127,7 @@ def test_a_plain_step_is_ddim_in_every_variance(backend):
         ("learned", large**share * small ** (1 - share)),
     ]:
         row = torch.tensor(step_coefficients(t, s, variance=name, clip=(-1, 1), timestep=5).row())
-        found = backend.call(table_step, x, eps, row, keys=keys, variance=value)[0]
+        found = backend.call(table_step, x, estimate, row, keys=keys, variance=value)[0]
         assert_close(found, mean + variance**0.5 * z, 1e-5)
 
 

@@ -6,9 +6,9 @@ import torch
 from support import assert_close, random_unet, relative_error
 
 from sddm_fast import InputError, load_model, ops, translate
-from sddm_fast.hardware import Chip, Hardware
 from sddm_fast.io.normalise import upsample
 from sddm_fast.models.config import Diffusion, Schedule
+from sddm_fast.models.hardware import Chip, Hardware
 from sddm_fast.models.model import Model
 from sddm_fast.ops import backends
 from sddm_fast.sampling.batch import Batch

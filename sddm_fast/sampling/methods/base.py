@@ -127,7 +127,6 @@ class Method:
             coefficients = step_coefficients(
                 here.abar,
                 following.abar,
-                prediction="sample",
                 eta=settings.eta or 0.0,
                 variance=settings.variance or "small",
                 step_size=settings.step_size,

@@ -1,0 +1,151 @@
+"""Every choice that depends on the device: backend, layout, precision, graphs and batch size."""
+
+import functools
+import logging
+import os
+import threading
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import psutil
+import torch
+from torch import nn
+
+from sddm_fast.errors import InputError, first_line
+from sddm_fast.models import selfcheck
+from sddm_fast.models.unet import UNet
+from sddm_fast.ops import backends
+
+_ENOUGH_PIXELS_ON_CPU, _ENOUGH_PIXELS_ON_GPU = 16 * 32**2, 16 * 256**2  # more gains no speed
+_checking = threading.Lock()
+M = TypeVar("M", bound=nn.Module)
+
+
+class Chip(NamedTuple):
+    """All that the choices follow from, so that a test can rehearse a GPU's on any device."""
+
+    kind: str  # cpu, cuda or mps
+    fastest: str = "float32"  # precision
+
+
+def chip_of(device: torch.device) -> Chip:
+    if device.type != "cuda":
+        return Chip(device.type)
+    # Tensor cores came with sm_70, for float16, and took bfloat16 from sm_80.
+    major = torch.cuda.get_device_capability(device)[0]
+    return Chip("cuda", "bfloat16" if major >= 8 else "float16" if major == 7 else "float32")
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes. What torch holds but does not use counts as free."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return psutil.virtual_memory().available
+
+
+def find_device(name: str | torch.device, local_rank: int | None = None) -> torch.device:
+    """`local_rank` is this process's number among several on the machine, each with its own GPU."""
+    if name == "auto":
+        gpus = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+        name = next((kind for kind, present in gpus.items() if present), "cpu")
+    try:
+        if local_rank is not None and torch.device(name).type == "cuda":
+            name = f"cuda:{local_rank}"
+        device = torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"device {name} is not available: {first_line(error)}") from error
+    if device.type == "meta":
+        raise InputError("device meta holds no values: use auto, cpu, cuda or mps")
+    return device
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    chip: Chip
+    backend: str  # never "auto"
+    passed_over: tuple[str, ...] = ()  # why "auto" took no better one
+
+    def __str__(self) -> str:
+        return f"backend {self.backend} on {self.device}"
+
+    @property
+    def gpu(self) -> bool:
+        return self.chip.kind != "cpu"
+
+    @property
+    def graphs(self) -> bool:
+        return self.chip.kind == "cuda" and self.backend != "reference"
+
+    @property
+    def pin_memory(self) -> bool:
+        return self.device.type == "cuda"
+
+    def precision(self, pictures: bool) -> str:
+        """The default, in sampling and training. Three digits suit photos, not photometry."""
+        return self.chip.fastest if pictures else "float32"
+
+    def place(self, module: M) -> M:
+        """Moves a module here, and gives each U-Net in it its backend and layout."""
+        for part in module.to(self.device).modules():
+            if isinstance(part, UNet):
+                part.use_backend(backends.beside(self.backend))
+                if self.chip.kind == "cuda" and self.backend != "reference":
+                    part.to(memory_format=torch.channels_last)
+        return module
+
+    def mismatch(self) -> str | None:
+        """Runs the self-check, and gives the first thing that fails."""
+        return selfcheck.mismatch(self.backend, self.device, self.chip.fastest, self.graphs)
+
+    def free_memory(self) -> int:
+        return free_memory(self.device)
+
+    def pixel_budget(self, bytes_per_pixel: float) -> int:
+        """The pixels in a batch: enough to keep the device busy, in half its free memory."""
+        enough = _ENOUGH_PIXELS_ON_GPU if self.gpu else _ENOUGH_PIXELS_ON_CPU
+        return min(int(self.free_memory() / 2 / bytes_per_pixel), enough)
+
+    def loader_workers(self, processes: int = 1) -> int:
+        """On a CPU the cores are busy with the step, so workers would gain nothing."""
+        return min(8, max((os.cpu_count() or 1) // processes - 1, 1)) if self.gpu else 0
+
+
+def choose(device: str | torch.device = "auto", backend: str = "auto") -> Hardware:
+    """A backend is checked on first use. "auto" passes over one that fails; a named one raises."""
+    device = find_device(device)
+    with _checking:
+        return _chosen(device, chip_of(device), backend)
+
+
+@functools.cache
+def _chosen(device: torch.device, chip: Chip, backend: str) -> Hardware:
+    if backend != "auto":
+        backends.choose(backend, device, torch.float32)
+        if reason := _fault(backend, device, chip):
+            raise InputError(f"backend {backend} cannot run on {device}: {reason}. Use auto")
+        return Hardware(device, chip, backend)
+    reasons: list[str] = []
+    for backend in (*backends.PREFERRED.get(chip.kind, ()), "reference"):
+        if not (reason := _fault(backend, device, chip)):
+            break
+        reasons.append(f"Passed over backend {backend} on {device}: {reason}")
+        logging.getLogger("sddm_fast").warning(reasons[-1])
+    return Hardware(device, chip, backend, tuple(reasons))
+
+
+@functools.cache
+def _fault(backend: str, device: torch.device, chip: Chip) -> str | None:
+    """Why the backend is missing or fails its self-check, or None if it is sound."""
+    if backend == "reference":
+        return None
+    if obstacle := backends.obstacle(backend, device.type):
+        return obstacle
+    if backend == "cuda":
+        _fault("triton", device, chip)  # which runs the network beside it, unless it fails too
+    if mismatch := Hardware(device, chip, backend).mismatch():
+        backends.FAILED.add((backend, device))
+    return mismatch
