@@ -54,7 +54,7 @@ def test_a_perfect_output_gives_the_clean_image(prediction):
 PAPER = {"preset": "paper", "grid": 4, "filters": (filter_bank(3)[:2], None)}
 RELEASED = {
     "paper": PAPER,
-    "paper_lowpass": PAPER | {"manifold": "lowpass", "steps": 20},
+    "paper_lowpass": PAPER | {"manifold": "lowpass"},
     "paper_ilvr": {"preset": "paper", "method": "ilvr", "steps": 20},
     "paper_egsde": {"preset": "paper", "method": "egsde", "energies": ["faithfulness"]},
     "ddim": {"method": "plain", "eta": 0},
