@@ -109,10 +109,12 @@ PYBIND11_MODULE(_native, module) {
   bind(target, "norm_backward", &Kernels::norm_backward);
   bind(target, "pack_weights", &Kernels::pack_weights);
   bind(target, "conv", &Kernels::conv);
+  bind(target, "conv_gradient", &Kernels::conv_gradient);
+  bind(target, "pool", &Kernels::pool);
+  bind(target, "attention", &Kernels::attention);
   target.def("packed_size",
-             [](const Kernels& self, int64_t tile, int64_t in_channels, int64_t out_channels) {
-               return self.packed_size(tile, in_channels, out_channels);
-             });
+             [](const Kernels& self, int64_t tile, int64_t resample, int64_t inputs,
+                int64_t outputs) { return self.packed_size(tile, resample, inputs, outputs); });
   target.def(
       "checksum",
       [](const Kernels& self, std::uintptr_t words, int64_t count, int64_t threads) {

@@ -18,7 +18,7 @@ constexpr int kMaxVectors = 8;  // the drift and seven pulls
 
 enum DataType : int64_t { kFloat32, kFloat16, kBFloat16 };
 enum Form : int64_t { kNoManifold, kMeans, kMoments };
-enum Resample : int64_t { kKeepSize, kDouble, kHalve };
+enum Resample : int64_t { kKeepSize, kDouble, kHalve, kStride };
 
 struct Launch {
   int64_t threads;  // CPU
@@ -107,47 +107,69 @@ struct FeatureArgs {
   SDDM_FIELDS(grid, filter_count, x, filters, bias, mean, std, pull)
 };
 
-// Channels-last activations, joined along the channels.
-struct Joined {
-  const float *first, *second;
-  int64_t first_channels, second_channels;
-};
-
 struct NormArgs {
-  int64_t images, pixels, channels, groups;
+  int64_t images, pixels, channels, groups;  // backward takes 0 groups, for no norm
   double epsilon;
   const float *x, *gain, *shift;
   float *mean, *inverse_std;  // per image and group: written forward, read backward
   const float* out_gradient;  // backward only
   float* out;                 // backward: the gradient of x
   float *gain_gradient, *shift_gradient;
+  // Backward only: the last of the channels may lie in a tensor of their own.
+  int64_t second_channels;
+  const float* second;
+  float* second_gradient;
   SDDM_FIELDS(images, pixels, channels, groups, epsilon, x, gain, shift, mean, inverse_std,
-              out_gradient, out, gain_gradient, shift_gradient)
+              out_gradient, out, gain_gradient, shift_gradient, second_channels, second,
+              second_gradient)
 };
 
 struct PackArgs {
-  int64_t tile, in_channels, out_channels;
+  int64_t tile, resample, in_channels, out_channels;
   const float* weight;
+  int64_t turned;  // for the input's gradient: inputs and outputs swap, and the taps are mirrored
   float* packed;
-  SDDM_FIELDS(tile, in_channels, out_channels, weight, packed)
+  SDDM_FIELDS(tile, resample, in_channels, out_channels, weight, turned, packed)
 };
 
+// For a convolution, its weights' gradient, and pooling. All is channels-last.
 struct ConvArgs {
-  int64_t tile;                   // 4 or 2 for Winograd's 3x3, 1 for a 1x1 convolution
-  int64_t images, height, width;  // of the input
-  const float *first, *second;    // joined along the channels
+  int64_t images, height, width;
+  const float *first, *second;  // joined along the channels
   int64_t first_channels, second_channels;
+
   int64_t groups;  // 0 for no norm
   double epsilon;
-  const float *gain, *shift;  // per image and channel, or null
-  int64_t silu, resample, out_channels;
-  const float *packed, *bias;  // the bias is per image and channel
-  const float* residual;       // or null; it may be `out` itself
-  int64_t double_residual;     // the residual is half the size, and each pixel serves four
+  const double *first_sums, *second_sums;  // their `out_sums`, or null
+  float *mean, *inverse_std;               // as in NormArgs, or null
+  const float *gain, *shift;               // per channel, or null
+  int64_t gain_stride, silu;               // the stride is from image to image, for both
+
+  int64_t tile;  // 6, 4 or 2 for Winograd's 3x3, 1 for a 1x1 convolution
+  int64_t resample, padding, out_height, out_width, out_channels;
+  const float *packed, *weight;  // without packed weights, the kernel packs for itself
+  int64_t turned;
+  const float* bias;  // or null
+  int64_t bias_stride;
+  const float* residual;    // or null; it may be `out` itself
+  int64_t double_residual;  // the residual is half the size, and each pixel serves four
   float* out;
-  SDDM_FIELDS(tile, images, height, width, first, second, first_channels, second_channels, groups,
-              epsilon, gain, shift, silu, resample, out_channels, packed, bias, residual,
-              double_residual, out)
+  double* out_sums;  // per image, the channels' sums and then their sums of squares; or null
+
+  const float* out_gradient;
+  float *weight_gradient, *bias_gradient;  // the bias's is per image
+  SDDM_FIELDS(images, height, width, first, second, first_channels, second_channels, groups,
+              epsilon, first_sums, second_sums, mean, inverse_std, gain, shift, gain_stride, silu,
+              tile, resample, padding, out_height, out_width, out_channels, packed, weight, turned,
+              bias, bias_stride, residual, double_residual, out, out_sums, out_gradient,
+              weight_gradient, bias_gradient)
+};
+
+struct AttentionArgs {
+  int64_t images, tokens, heads, depth;
+  const float* qkv;  // [image][token][q, k, v][head][depth]
+  float* out;        // [image][token][head][depth]
+  SDDM_FIELDS(images, tokens, heads, depth, qkv, out)
 };
 
 template <class Args>
@@ -164,8 +186,9 @@ struct Kernels {
   Kernel<FeatureArgs> features;
   Kernel<NormArgs> norm_forward, norm_backward;
   Kernel<PackArgs> pack_weights;
-  Kernel<ConvArgs> conv;
-  int64_t (*packed_size)(int64_t tile, int64_t in_channels, int64_t out_channels);
+  Kernel<ConvArgs> conv, conv_gradient, pool;
+  Kernel<AttentionArgs> attention;
+  int64_t (*packed_size)(int64_t tile, int64_t resample, int64_t inputs, int64_t outputs);
   std::uint64_t (*checksum)(const std::uint32_t* words, int64_t count, int64_t threads);
 };
 

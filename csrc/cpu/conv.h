@@ -1,234 +1,215 @@
 // conv(resample(silu(norm(x)))) + bias + residual, channels-last, with no tensor in between.
 //
-// A task takes a cache-sized chunk of tiles. It activates and transforms their inputs, and then for
-// each panel of output channels multiplies by the packed weights and transforms back.
+// A cache-sized chunk of tiles is activated and transformed. Then, for each panel of output
+// channels, it is multiplied by the packed weights and transformed back.
 #pragma once
 
-#include "cpu/group_norm.h"
-#include "cpu/winograd.h"
+#include "cpu/packing.h"
+#include "cpu/tiles.h"
 
 namespace sddm::SDDM_TARGET {
 
-template <int M>
+template <class S>
 class Convolution {
-  using W = Winograd<M>;
-  static constexpr int N = W::kSize, kPad = W::kTaps / 2;
-  static constexpr int64_t kMostTiles = M == 1 ? 96 : 48;
+  static constexpr int N = S::kPoints, M = S::kOutputs;
+  static constexpr int64_t kMostShared = 132;
 
  public:
-  Convolution(const ConvArgs& args, int64_t threads)
-      : a(args),
+  Convolution(const ConvArgs& a, int64_t threads)
+      : a(a),
         threads(threads),
-        channels(a.first_channels + a.second_channels),
-        depth(whole_lanes(channels)),
-        height(resampled(a.height)),
-        width(resampled(a.width)),
-        tile_rows(ceil_div(height, M)),
-        tile_columns(ceil_div(width, M)),
-        tiles(a.images * tile_rows * tile_columns),
-        chunk(chunk_size()),
-        // The odd line keeps the positions out of one another's cache sets.
-        input_stride(ceil_div(chunk, kRows) * kRows * depth + 16),
-        product_stride(ceil_div(chunk, kRows) * kRows * kPanel + 16),
-        affine(3 * depth, a.images),
-        columns(N * N * depth, threads),
-        inputs(N * N * input_stride, threads),
-        products(N * N * product_stride, threads) {
-    fold_norm();
+        tiles(a, threads),
+        all{0, tiles.count},
+        panels(ceil_div(a.out_channels, kPanel)),
+        weights_per_channel(S::kPositions * tiles.input.channels),
+        shared(tiles.count <= smaller(kMostShared, larger(a.out_channels / 2, kRows * threads))),
+        chunk(shared ? tiles.count : chunk_size()),
+        spans(shared ? ceil_div(threads, panels) : span_count()),
+        input_stride(tiles.stride(chunk)),
+        product_stride(odd_lines(S::kPositions * kPanel)),
+        inputs(S::kPositions * input_stride, shared ? 1 : threads),
+        products(chunk * product_stride, threads),
+        sums(a.out_sums ? 2 * whole_lanes(a.out_channels) : 0, spans + a.images) {}
+
+  void run() {
+    prefer_huge_pages(a.out, 4 * a.images * a.out_height * a.out_width * a.out_channels);
+    sums.clear();
+    shared ? share_panels() : share_tiles();
+    if (a.out_sums) gather_sums();
   }
 
-  void run() const {
-    prefer_huge_pages(a.out, 4 * a.images * height * width * a.out_channels);
-    const int64_t chunks = ceil_div(tiles, chunk), panels = ceil_div(a.out_channels, kPanel);
-    // With too few chunks to go round, threads share a chunk's panels.
-    const int64_t shares = smaller(panels, ceil_div(threads, chunks));
-    parallel_for(chunks * shares, threads, [&](int64_t task, int64_t worker) {
-      const int64_t first = task / shares * chunk, count = smaller(chunk, tiles - first);
-      const int64_t share = task % shares;
-      float *input = inputs.slice(worker), *product = products.slice(worker);
-      transform_inputs(first, count, columns.slice(worker), input);
-      for (int64_t panel = share * panels / shares; panel < (share + 1) * panels / shares;
-           ++panel) {
-        for (int position = 0; position < N * N; ++position)
-          multiply_panel<kLanes>(input + position * input_stride, count,
-                                 a.packed + (panel * N * N + position) * depth * kPanel, depth,
-                                 product + position * product_stride, kPanel);
-        write_outputs(first, count, panel, product);
+ private:
+  // As many tiles as stay in the second cache, but enough to pay for reading the weights.
+  int64_t chunk_size() const {
+    const int64_t fitting =
+        (1 << 16) / (S::kPositions * (tiles.pitch + smaller<int64_t>(kPanel, a.out_channels)));
+    return ceil_div(
+               larger(fitting, smaller<int64_t>(48, tiles.input.channels * a.out_channels / 256)),
+               kRows) *
+           kRows;
+  }
+
+  // A few spans of chunks for each thread, in case one thread is held up.
+  int64_t span_count() const {
+    return threads * smaller<int64_t>(8, ceil_div(tiles.count, 8 * chunk * threads));
+  }
+
+  PackArgs unpacked(float* to) const {
+    return {a.tile, a.resample, tiles.input.channels, a.out_channels, a.weight, a.turned, to};
+  }
+
+  void share_tiles() const {
+    const Scratch own(a.packed ? 0 : weights_per_channel * whole_lanes(a.out_channels));
+    if (!a.packed) pack_weights(unpacked(own.slice()), {threads});
+    const float* packed = a.packed ? a.packed : own.slice();
+    parallel_for(spans, threads, [&](int64_t index, int64_t worker) {
+      const Range span = all.part(index, spans);
+      const int64_t chunks = span.parts_of(chunk);
+      float* input = inputs.slice(worker);
+      Lookahead ahead;
+      for (int64_t i = 0; i < chunks; ++i) {
+        const Range range = span.part(i, chunks);
+        ahead.clear();
+        if (i + 1 < chunks) foresee(span.part(i + 1, chunks), ahead);
+        ahead.pace(panels * ceil_div(range.count, kRows) * weights_per_channel);
+        tiles.transform(range, worker, input, input_stride);
+        for (int64_t first = 0; first < a.out_channels; first += kPanel)
+          finish(range, index, first, input, packed + first * weights_per_channel, worker, ahead);
       }
     });
   }
 
- private:
-  struct Tile {
-    int64_t image, top, left;
-  };
-
-  int64_t resampled(int64_t size) const {
-    return a.resample == kDouble ? 2 * size : a.resample == kHalve ? size / 2 : size;
+  // With few tiles, the weights are the larger part: each thread reads only its own panels.
+  void share_panels() const {
+    const Scratch own(a.packed ? 0 : weights_per_channel * kPanel, threads);
+    parallel_evenly(threads, threads, [&](int64_t index, int64_t worker) {
+      const int64_t from = all.count * index / threads, to = all.count * (index + 1) / threads;
+      tiles.transform({from, to - from}, worker, inputs.slice() + from * tiles.pitch, input_stride);
+    });
+    parallel_evenly(panels * spans, threads, [&](int64_t task, int64_t worker) {
+      const int64_t first = task / spans * kPanel;
+      const Range range = all.part(task % spans, spans);
+      if (!range.count) return;
+      if (!a.packed) pack_panel<S>(unpacked(nullptr), first, own.slice(worker));
+      const float* panel = a.packed ? a.packed + first * weights_per_channel : own.slice(worker);
+      Lookahead nothing;
+      finish(range, task % spans, first, inputs.slice() + range.first * tiles.pitch, panel, worker,
+             nothing);
+    });
   }
 
-  int64_t chunk_size() const {
-    int64_t chunks = ceil_div(tiles, kMostTiles);
-    if (chunks > 1) chunks = ceil_div(chunks, threads) * threads;
-    return ceil_div(ceil_div(tiles, chunks), kRowStep) * kRowStep;
-  }
-
-  Tile tile_at(int64_t index) const {
-    const int64_t row = index / tile_columns;
-    return {row / tile_rows, row % tile_rows * M, index % tile_columns * M};
-  }
-
-  SDDM_INLINE void next(Tile& tile) const {
-    if ((tile.left += M) < width) return;
-    tile.left = 0;
-    if ((tile.top += M) < height) return;
-    tile.top = 0;
-    ++tile.image;
-  }
-
-  // Per image, three rows of channels: the input becomes (x - mean) * gain + shift.
-  void fold_norm() {
-    affine.clear();
-    const Buffer<float> mean(a.images * a.groups), inverse_std(a.images * a.groups);
-    if (a.groups)
-      group_statistics({a.first, a.second, a.first_channels, a.second_channels},
-                       Parts(a.images, a.height * a.width), a.groups, a.epsilon, threads,
-                       mean.slice(), inverse_std.slice());
-    for (int64_t image = 0; image < a.images; ++image) {
-      float* row = affine.slice(image);
-      for (int64_t c = 0, i = image * channels; c < channels; ++c, ++i) {
-        const int64_t group = a.groups ? i / (channels / a.groups) : 0;
-        row[c] = a.groups ? mean[group] : 0;
-        row[depth + c] = (a.groups ? inverse_std[group] : 1) * (a.gain ? a.gain[i] : 1);
-        row[2 * depth + c] = a.shift ? a.shift[i] : 0;
-      }
-    }
-  }
-
-  // Calls emit(channel, column) with the activated and transformed column of N pixels at x.
-  template <class Emit>
-  SDDM_INLINE void read_column(const Tile& tile, int64_t x, Emit emit) const {
-    const int shift = a.resample == kDouble, step = a.resample == kHalve ? 2 : 1;
-    const bool silu = a.silu;
-    int64_t pixel[N];  // negative in the padding
-    for (int i = 0; i < N; ++i) {
-      const int64_t y = tile.top - kPad + i;
-      const bool inside = y >= 0 && y < height && x >= 0 && x < width;
-      pixel[i] = inside
-                     ? (tile.image * a.height + (y >> shift) * step) * a.width + (x >> shift) * step
-                     : -1;
-    }
-    const float* fold = affine.slice(tile.image);
-    const auto read_source = [&](const float* source, int64_t count, int64_t from) SDDM_LAMBDA {
-      for (int64_t c = 0; c < count; c += kLanes) {
-        const Vec mean = load(fold + from + c), gain = load(fold + depth + from + c);
-        const Vec offset = load(fold + 2 * depth + from + c);
-        const auto activated = [&](int64_t at) SDDM_LAMBDA {
-          const float* here = source + at * count + c;
-          __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(here) +
-                                                           8 * step * count));
-          const Vec z = (load(here, count - c) - mean) * gain + offset;
-          return silu ? Math::silu(z) : z;
-        };
-        Array<Vec, N> d;
-        SDDM_UNROLL for (int i = 0; i < N; ++i) {
-          const int64_t at = pixel[i];
-          if (at < 0)
-            d[i] = Vec{};
-          else if (step == 1)
-            d[i] = activated(at);
-          else
-            d[i] = 0.25f * (activated(at) + activated(at + 1) + activated(at + a.width) +
-                            activated(at + a.width + 1));
-        }
-        emit(from + c, W::input(d));
-      }
-    };
-    // Python joins the sources itself unless the first fills whole vectors.
-    read_source(a.first, a.first_channels, 0);
-    read_source(a.second, a.second_channels, a.first_channels);
-  }
-
-  // Neighbouring tiles share two columns, which wait in `ring`: [channel / kLanes][x % N][y].
-  void transform_inputs(int64_t first, int64_t count, float* ring, float* input) const {
-    const int64_t stride = input_stride;
-    Tile tile = tile_at(first);
-    for (int64_t t = 0; t < count; ++t, next(tile)) {
-      float* row = input + packed_index<kLanes>(t, 0, depth);
-      if constexpr (M == 1) {
-        read_column(tile, tile.left, [&](int64_t c, const Array<Vec, 1>& d) SDDM_LAMBDA {
-          store(row + c * kRows, d[0]);
-        });
-        continue;
-      }
-      int64_t slot[N];
-      for (int j = 0; j < N; ++j) slot[j] = (tile.left + j) % N * N * kLanes;
-      for (int j = t == 0 || tile.left == 0 ? 0 : N - M; j < N; ++j) {
-        read_column(tile, tile.left - kPad + j, [&](int64_t c, const Array<Vec, N>& d) SDDM_LAMBDA {
-          SDDM_UNROLL for (int i = 0; i < N; ++i)
-              store(ring + c * N * N + slot[j] + i * kLanes, d[i]);
-        });
-      }
-      for (int64_t c = 0; c < depth; c += kLanes) {
-        SDDM_UNROLL for (int i = 0; i < N; ++i) {
-          Array<Vec, N> d;
-          SDDM_UNROLL for (int j = 0; j < N; ++j) d[j] =
-              load(ring + c * N * N + slot[j] + i * kLanes);
-          d = W::input(d);
-          SDDM_UNROLL for (int j = 0; j < N; ++j)
-              store(row + (i * N + j) * stride + c * kRows, d[j]);
-        }
-      }
-    }
-    // The product runs over whole kRowSteps; stale bits there could be slow denormals.
-    for (int64_t t = count; t % kRowStep; ++t)
-      for (int position = 0; position < N * N; ++position)
-        for (int64_t c = 0; c < depth; c += kLanes)
-          store(input + position * stride + packed_index<kLanes>(t, c, depth), Vec{});
-  }
-
-  void write_outputs(int64_t first, int64_t count, int64_t panel, const float* product) const {
-    const int64_t stride = product_stride, pitch = a.out_channels;
+  void foresee(Range range, Lookahead& ahead) const {
+    tiles.foresee(range, ahead);
     const int zoom = int(a.double_residual);
-    Tile tile = tile_at(first);
-    for (int64_t t = 0; t < count; ++t, next(tile)) {
-      const int64_t rows = height - tile.top, across = width - tile.left;
-      const int64_t corner = ((tile.image * height + tile.top) * width + tile.left) * pitch;
-      const int64_t coarse = width >> zoom;
-      const int64_t origin =
-          ((tile.image * height + tile.top) >> zoom) * coarse + (tile.left >> zoom);
-      for (int64_t c = panel * kPanel; c < smaller((panel + 1) * kPanel, pitch); c += kLanes) {
-        const float* m = product + t * kPanel + c % kPanel;
-        Array<Vec, N> half[M];
-        SDDM_UNROLL for (int j = 0; j < N; ++j) {
-          Array<Vec, N> column;
-          SDDM_UNROLL for (int i = 0; i < N; ++i) column[i] = load(m + (i * N + j) * stride);
-          const auto reduced = W::output(column);
-          SDDM_UNROLL for (int i = 0; i < M; ++i) half[i][j] = reduced[i];
-        }
-        const Vec bias = load(a.bias + tile.image * pitch + c, pitch - c);
-        SDDM_UNROLL for (int i = 0; i < M; ++i) {
-          const auto line = W::output(half[i]);
-          SDDM_UNROLL for (int j = 0; j < M; ++j) {
-            if (i >= rows || j >= across) continue;
-            const int64_t at = corner + (i * width + j) * pitch + c;
-            const int64_t from = (origin + (i >> zoom) * coarse + (j >> zoom)) * pitch + c;
-            const Vec base = a.residual ? bias + load(a.residual + from, pitch - c) : bias;
-            store(a.out + at, line[j] + base, pitch - c);
-          }
-        }
+    tiles.for_each_run(range, [&](const Run& run) {
+      const int64_t left = run.column * M;
+      const int64_t floats = smaller(run.count * M, a.out_width - left) * a.out_channels;
+      for (int64_t y = run.row * M; y < smaller((run.row + 1) * M, a.out_height); ++y) {
+        ahead.add(a.out + offset(run.image, y, left, 0), floats);
+        if (a.residual && a.residual != a.out && !(y & zoom))
+          ahead.add(a.residual + offset(run.image, y, left, zoom), floats >> zoom);
       }
+    });
+  }
+
+  SDDM_INLINE int64_t offset(int64_t image, int64_t y, int64_t x, int zoom) const {
+    return (((image * a.out_height + y) >> zoom) * (a.out_width >> zoom) + (x >> zoom)) *
+           a.out_channels;
+  }
+
+  // Products lie as [tile][position][channel of the panel].
+  __attribute__((noinline)) void finish(Range range, int64_t span, int64_t first,
+                                        const float* input, const float* panel, int64_t worker,
+                                        Lookahead& ahead) const {
+    const int64_t depth = tiles.input.channels, width = panel_width(first, a.out_channels);
+    float* product = products.slice(worker);
+    for (int position = 0; position < S::kPositions; ++position)
+      multiply(
+          {input + position * input_stride, tiles.pitch, 1, range.count, depth,
+           panel + position * depth * width, width, product + position * width, product_stride},
+          ahead);
+    constexpr int kAcross = N == 1 ? 16 : 1;  // tiles at a time
+    tiles.for_each_run(range, [&](const Run& run) SDDM_LAMBDA {
+      for (int64_t t = 0; t < run.count; t += kAcross) {
+        const int64_t top = run.row * M, left = (run.column + t) * M;
+        const int64_t across = N == 1 ? smaller<int64_t>(kAcross, run.count - t)
+                                      : smaller<int64_t>(M, a.out_width - left);
+        for (int64_t c = 0; c < width; c += kLanes)
+          write(product + (run.index + t) * product_stride + c, width, span, run.image, top, left,
+                across, first + c);
+      }
+    });
+  }
+
+  // Writes one vector of channels of a tile, or of a few of a 1x1 convolution's pixels.
+  SDDM_INLINE void write(const float* product, int64_t width, int64_t span, int64_t image,
+                         int64_t top, int64_t left, int64_t across, int64_t c) const {
+    const int64_t pitch = a.out_channels, lanes = pitch - c,
+                  down = smaller<int64_t>(M, a.out_height - top);
+    const int zoom = int(a.double_residual);
+    const Vec bias = a.bias ? load(a.bias + image * a.bias_stride + c, lanes) : Vec{};
+    const bool summed = a.out_sums;
+    float* out = a.out + offset(image, top, left, 0) + c;
+    const float* residual = a.residual ? a.residual + offset(image, top, left, zoom) + c : nullptr;
+    const int64_t line = a.out_width * pitch, stride = product_stride;
+    Sums found;
+    const auto put = [&](int i, int64_t j, Vec value, int64_t lanes) SDDM_LAMBDA {
+      value += bias;
+      if (residual)
+        value += load(residual + (i >> zoom) * (line >> zoom) + (j >> zoom) * pitch, lanes);
+      store(out + i * line + j * pitch, value, lanes);
+      if (!summed) return;
+      if (i == 0 && j == 0) found.pivot = value;
+      found.add(value);
+    };
+    found.pivot = Vec{};
+    if constexpr (N == 1) {
+      for (int64_t j = 0; j < across; ++j) put(0, j, load(product + j * stride), lanes);
+    } else {
+      both_axes<N>(
+          S::output, [&](int i, int j) SDDM_LAMBDA { return load(product + (i * N + j) * width); },
+          [&](int i, const Line<M>& values) SDDM_LAMBDA {
+            if (i >= down) return;
+            if (across == M && lanes >= kLanes) {
+              SDDM_UNROLL for (int j = 0; j < M; ++j) put(i, j, values[j], kLanes);
+            } else {
+              SDDM_UNROLL for (int j = 0; j < M; ++j) if (j < across) put(i, j, values[j], lanes);
+            }
+          });
+    }
+    // Spans and images both rise with the tiles, so each pair that occurs has a row to itself.
+    if (summed) found.merge(down * across, sums.slice(span + image) + c, whole_lanes(pitch));
+  }
+
+  void gather_sums() const {
+    const int64_t channels = a.out_channels, per_image = tiles.rows * tiles.columns;
+    std::memset(a.out_sums, 0, 16 * a.images * channels);
+    for (int64_t index = 0; index < spans; ++index) {
+      const Range span = all.part(index, spans);
+      if (!span.count) continue;
+      for (int64_t image = span.first / per_image; image * per_image < span.first + span.count;
+           ++image)
+        for (int power = 0; power < 2; ++power)
+          for (int64_t c = 0; c < channels; ++c)
+            a.out_sums[(2 * image + power) * channels + c] +=
+                sums.slice(index + image)[power * whole_lanes(channels) + c];
     }
   }
 
-  const ConvArgs a;
-  const int64_t threads, channels, depth, height, width, tile_rows, tile_columns, tiles, chunk;
-  const int64_t input_stride, product_stride;
-  Buffer<float> affine, columns, inputs, products;
+  const ConvArgs& a;
+  const int64_t threads;
+  const Tiles<S> tiles;
+  const Range all;
+  const int64_t panels, weights_per_channel;
+  const bool shared;  // all threads work on one chunk
+  const int64_t chunk, spans, input_stride, product_stride;
+  const Scratch inputs, products;
+  Buffer<double> sums;
 };
 
 inline void conv(const ConvArgs& a, const Launch& launch) {
-  with_tile(a.tile, [&](auto m) { Convolution<m()>(a, launch.threads).run(); });
+  with_scheme(a.tile, a.resample,
+              [&](auto s) { Convolution<decltype(s)>(a, launch.threads).run(); });
 }
 
 }  // namespace sddm::SDDM_TARGET

@@ -15,22 +15,16 @@ class FeatureEnergy {
   FeatureEnergy(const FeatureArgs& args, int64_t workers)
       : a(args),
         taps(9 * a.grid.channels),
-        filter_rows(ceil_div(a.filter_count, kRows) * kRows),
-        tap_rows(ceil_div(taps, kRows) * kRows),
-        forward(filter_rows * taps),
-        backward(tap_rows * a.filter_count),
-        patches(tap_rows * kPiece, workers),
-        features(filter_rows * kPiece, workers),
+        weights(a.filter_count * taps),
+        patches(taps * kPiece, workers),
+        features(a.filter_count * kPiece, workers),
         moments(a.filter_count, workers) {
-    forward.clear();
-    backward.clear();
     patches.clear();
     for (int64_t f = 0; f < a.filter_count; ++f) {
       for (int64_t t = 0; t < taps; ++t) {
         // Taps run over the kernel's rows, its columns, then the channels.
         const float weight = a.filters[f * taps + t % a.grid.channels * 9 + t / a.grid.channels];
-        forward[packed_index<1>(f, t, taps)] = weight;
-        backward[packed_index<1>(t, f, a.filter_count)] = weight;
+        weights[f * taps + t] = weight;
       }
     }
   }
@@ -39,7 +33,7 @@ class FeatureEnergy {
     const Grid& g = a.grid;
     const Block block = block_at(g, row, column);
     const int64_t offset = image * g.channels * g.height * g.width;
-    const Scratch s{patches.slice(worker), features.slice(worker), moments.slice(worker)};
+    const Piece s{patches.slice(worker), features.slice(worker), moments.slice(worker)};
     for (int64_t f = 0; f < a.filter_count; ++f) s.moments[f] = {};
     for (int64_t first = 0; first < block.count(); first += kPiece) {
       activate(s, a.x + offset, block, first);
@@ -75,7 +69,7 @@ class FeatureEnergy {
   };
 
   // Patches and features are stored as [pixel / kPanel][row][pixel % kPanel].
-  struct Scratch {
+  struct Piece {
     float *patches, *features;
     Moments* moments;
   };
@@ -97,7 +91,7 @@ class FeatureEnergy {
     for (int64_t pixel = 0; pixel < pixels;) {
       const int64_t count =
           smaller(smaller(b.left + b.width - x, pixels - pixel), kLanes - pixel % kLanes);
-      float* cells = cell(matrix, tap_rows, 0, pixel);
+      float* cells = cell(matrix, taps, 0, pixel);
       for (int dy = -1; dy <= 1; ++dy) {
         const int64_t line = reflect(y + dy, height) * width;
         for (int dx = -1; dx <= 1; ++dx) {
@@ -118,7 +112,7 @@ class FeatureEnergy {
   }
 
   // Leaves W P in the features; their readers add the bias and take the ReLU.
-  void activate(const Scratch& s, const float* x, const Block& block, int64_t first) const {
+  void activate(const Piece& s, const float* x, const Block& block, int64_t first) const {
     for_each_run(s.patches, block, first, [&](float* cells, int64_t at, int64_t count) SDDM_LAMBDA {
       if (count == 1)
         *cells = x[at];
@@ -126,13 +120,13 @@ class FeatureEnergy {
         store(cells, load(x + at, count), count);
     });
     for (int64_t pixel = 0; pixel < smaller(kPiece, block.count() - first); pixel += kPanel)
-      multiply_panel<1>(forward.slice(), a.filter_count, cell(s.patches, tap_rows, 0, pixel), taps,
-                        cell(s.features, filter_rows, 0, pixel), kPanel);
+      multiply({weights.slice(), taps, 1, a.filter_count, taps, cell(s.patches, taps, 0, pixel),
+                kPanel, cell(s.features, a.filter_count, 0, pixel), kPanel});
   }
 
   // Merges a piece into the moments of the `seen` pixels before it (Chan et al.).
-  void add_moments(const Scratch& s, int64_t seen, int64_t pixels) const {
-    const int64_t rows = filter_rows, whole = pixels & -kLanes;
+  void add_moments(const Piece& s, int64_t seen, int64_t pixels) const {
+    const int64_t rows = a.filter_count, whole = pixels & -kLanes;
     const double share = double(pixels) / double(seen + pixels);
     for (int64_t f = 0; f < a.filter_count; ++f) {
       const float bias = a.bias[f];
@@ -154,19 +148,19 @@ class FeatureEnergy {
     }
   }
 
-  void pull_back(const Scratch& s, float* pull, const Block& block, int64_t first) const {
+  void pull_back(const Piece& s, float* pull, const Block& block, int64_t first) const {
     for (int64_t pixel = 0; pixel < smaller(kPiece, block.count() - first); pixel += kPanel) {
-      float* panel = cell(s.features, filter_rows, 0, pixel);
+      float* panel = cell(s.features, a.filter_count, 0, pixel);
       for (int64_t f = 0; f < a.filter_count; ++f) {
         const Moments m = s.moments[f];
         const float bias = a.bias[f];
-        for (float* p : {panel + f * kPanel, panel + f * kPanel + kLanes}) {
+        for (float* p = panel + f * kPanel; p < panel + (f + 1) * kPanel; p += kLanes) {
           const Vec feature = load(p) + bias;
           store(p, keep(~(feature <= 0.0f), (feature - float(m.mean)) * m.slope + m.level));
         }
       }
-      multiply_panel<1>(backward.slice(), taps, panel, a.filter_count,
-                        cell(s.patches, tap_rows, 0, pixel), kPanel);
+      multiply({weights.slice(), 1, taps, taps, a.filter_count, panel, kPanel,
+                cell(s.patches, taps, 0, pixel), kPanel});
     }
     for_each_run(s.patches, block, first, [&](float* cells, int64_t at, int64_t count) SDDM_LAMBDA {
       if (count == 1)
@@ -177,8 +171,8 @@ class FeatureEnergy {
   }
 
   const FeatureArgs a;
-  const int64_t taps, filter_rows, tap_rows;
-  Buffer<float> forward, backward, patches, features;
+  const int64_t taps;
+  Buffer<float> weights, patches, features;
   Buffer<Moments> moments;
 };
 

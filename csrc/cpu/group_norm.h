@@ -45,44 +45,78 @@ SDDM_INLINE void accumulate(double* sums, Vec x, int64_t count) {
   }
 }
 
-// Each group's mean and 1 / sqrt(variance + epsilon). A run is summed in float about its own first
-// pixel and merged in double, which a large mean does not disturb.
-inline void group_statistics(const Joined& x, const Parts& parts, int64_t groups, double epsilon,
-                             int64_t threads, float* mean, float* inverse_std) {
-  const int64_t channels = x.first_channels + x.second_channels, members = channels / groups;
-  Buffer<double> sums(2 * channels, parts.images * parts.count);
-  sums.clear();
-  const auto add_run = [&](const float* run, int64_t width, int64_t pixels, double* row) {
-    for (int64_t c = 0; c < width; c += kLanes) {
-      const Vec pivot = load(run + c, width - c);
-      Vec first{}, second{};
-      for (int64_t p = 1; p < pixels; ++p) {
-        const float* here = run + p * width + c;
-        __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(run) +
-                                                         4 * (pixels * (width + c) + p * kLanes)));
-        const Vec gap = load(here, width - c) - pivot;
-        first += gap;
-        second += gap * gap;
-      }
-      for (int i = 0; i < smaller<int64_t>(kLanes, width - c); ++i) {
-        const double base = pivot[i], sum = first[i] + base * pixels;
-        row[c + i] += sum;
-        row[channels + c + i] += second[i] + base * (sum + first[i]);
-      }
-    }
-  };
+// The sum and the sum of squares of a few vectors of channels. They are taken in float about the
+// first and merged in double, which a large mean does not disturb.
+struct Sums {
+  Vec pivot, first{}, second{};
+
+  SDDM_INLINE void add(Vec x) {
+    const Vec gap = x - pivot;
+    first += gap;
+    second += gap * gap;
+  }
+  // `row` has room for whole vectors, and its squares lie `apart` from its sums.
+  SDDM_INLINE void merge(int64_t count, double* __restrict row, int64_t apart) const {
+    using Wide = double __attribute__((vector_size(8 * kLanes), aligned(8)));
+    const Wide base = __builtin_convertvector(pivot, Wide);
+    const Wide gaps = __builtin_convertvector(first, Wide), sum = gaps + base * double(count);
+    *reinterpret_cast<Wide*>(row) += sum;
+    *reinterpret_cast<Wide*>(row + apart) +=
+        __builtin_convertvector(second, Wide) + base * (sum + gaps);
+  }
+};
+
+// Per image, the channels' sums and then their sums of squares.
+__attribute__((noinline)) inline void channel_sums(const float* x, int64_t channels,
+                                                   const Parts& parts, int64_t threads,
+                                                   double* totals) {
+  const int64_t apart = ceil_div(channels, kLanes) * kLanes;
+  Buffer<double> table(2 * apart, parts.images * parts.count);
+  table.clear();
   parts.for_each_run(threads, [&](int64_t, int64_t part, int64_t at, int64_t pixels) {
-    double* row = sums.slice(part);
-    add_run(x.first + at * x.first_channels, x.first_channels, pixels, row);
-    if (x.second)
-      add_run(x.second + at * x.second_channels, x.second_channels, pixels, row + x.first_channels);
+    const float* run = x + at * channels;
+    for (int64_t c = 0; c < channels; c += kLanes) {
+      Sums sums{load(run + c, channels - c)};
+      for (int64_t p = 1; p < pixels; ++p) {
+        prefetch(run, pixels * (channels + c) + p * kLanes);
+        sums.add(load(run + p * channels + c, channels - c));
+      }
+      sums.merge(pixels, table.slice(part) + c, apart);
+    }
   });
+  for (int64_t row = 0; row < 2 * parts.images; ++row)
+    for (int64_t c = 0; c < channels; ++c)
+      totals[row * channels + c] = parts.total(table, row / 2, row % 2 * apart + c);
+}
+
+struct Source {
+  const float* x;
+  int64_t channels;
+  const double* sums;  // null until they are known
+};
+
+// Each group's mean and 1 / sqrt(variance + epsilon), for two sources joined along the channels.
+inline void group_statistics(Array<Source, 2> sources, const Parts& parts, int64_t groups,
+                             double epsilon, int64_t threads, float* mean, float* inverse_std) {
+  const int64_t split = sources[0].channels, channels = split + sources[1].channels;
+  const int64_t members = channels / groups;
+  const Buffer<double> found(2 * channels * parts.images, 2);
+  for (int k = 0; k < 2; ++k) {
+    if (sources[k].sums || !sources[k].channels) continue;
+    channel_sums(sources[k].x, sources[k].channels, parts, threads, found.slice(k));
+    sources[k].sums = found.slice(k);
+  }
   for (int64_t i = 0; i < parts.images * groups; ++i) {
     double first = 0, second = 0;
-    for (int64_t c = i % groups * members; c < (i % groups + 1) * members; ++c) {
-      first += parts.total(sums, i / groups, c) / double(parts.pixels * members);
-      second += parts.total(sums, i / groups, channels + c) / double(parts.pixels * members);
+    for (int64_t c = i % groups * members, end = c + members; c < end; ++c) {
+      const Source& source = sources[c >= split];
+      const double* sums =
+          source.sums + i / groups * 2 * source.channels + (c < split ? c : c - split);
+      first += sums[0];
+      second += sums[source.channels];
     }
+    first /= double(parts.pixels * members);
+    second /= double(parts.pixels * members);
     mean[i] = float(first);
     inverse_std[i] = float(1 / sqrt(larger(0.0, second - first * first) + epsilon));
   }
@@ -90,11 +124,13 @@ inline void group_statistics(const Joined& x, const Parts& parts, int64_t groups
 
 // A value per image and group, repeated for each of the group's channels.
 struct PerChannel : Buffer<float> {
-  PerChannel(const float* per_group, int64_t images, int64_t channels, int64_t groups)
+  PerChannel(const float* per_group, int64_t images, int64_t channels, int64_t groups,
+             float otherwise = 0)
       : Buffer<float>(images * channels) {
-    const int64_t members = channels / groups;
-    for (int64_t i = 0; i < images * groups; ++i)
-      for (int64_t m = 0; m < members; ++m) (*this)[i * members + m] = per_group[i];
+    const int64_t members = groups ? channels / groups : channels;
+    for (int64_t i = 0; i < images * channels / members; ++i)
+      for (int64_t m = 0; m < members; ++m)
+        (*this)[i * members + m] = groups ? per_group[i] : otherwise;
   }
 };
 
@@ -109,17 +145,31 @@ struct NormLanes {
   }
 };
 
-// Calls body(lanes, index in a per-channel table, part, first element, end, lane count).
+// One vector of channels, through a run of pixels.
+struct Strip {
+  NormLanes lanes;
+  int64_t index, part;           // in a table per image and channel; of the Parts
+  int64_t pixels, count, pitch;  // `count` lanes or more; the pitch is that of x and out
+  const float* x;
+  float* out;
+  int64_t joined;  // where it starts in a tensor of all the channels
+};
+
 template <class Body>
-void for_each_norm_strip(const NormArgs& a, const Parts& parts, int64_t threads, Body body) {
+void for_each_strip(const NormArgs& a, const Parts& parts, int64_t threads, Body body) {
   const PerChannel mean(a.mean, a.images, a.channels, a.groups);
-  const PerChannel inverse_std(a.inverse_std, a.images, a.channels, a.groups);
+  const PerChannel inverse_std(a.inverse_std, a.images, a.channels, a.groups, 1);
+  const int64_t split = a.channels - a.second_channels;  // at a whole vector, if there are two
   parts.for_each_run(threads, [&](int64_t image, int64_t part, int64_t at, int64_t pixels) {
     for (int64_t c = 0; c < a.channels; c += kLanes) {
       const int64_t i = image * a.channels + c, n = a.channels - c;
       const NormLanes lanes{load(&mean[i], n), load(&inverse_std[i], n), load(a.gain + i, n),
                             load(a.shift + i, n)};
-      body(lanes, i, part, at * a.channels + c, (at + pixels) * a.channels, n);
+      const bool first = c < split;
+      const int64_t pitch = first ? split : a.second_channels,
+                    from = at * pitch + (first ? c : c - split);
+      body(Strip{lanes, i, part, pixels, n, pitch, (first ? a.x : a.second) + from,
+                 (first ? a.out : a.second_gradient) + from, at * a.channels + c});
     }
   });
 }
@@ -127,61 +177,60 @@ void for_each_norm_strip(const NormArgs& a, const Parts& parts, int64_t threads,
 inline void norm_forward(const NormArgs& a, const Launch& launch) {
   const Parts parts(a.images, a.pixels);
   prefer_huge_pages(a.out, 4 * a.images * a.pixels * a.channels);
-  group_statistics({a.x, nullptr, a.channels, 0}, parts, a.groups, a.epsilon, launch.threads,
-                   a.mean, a.inverse_std);
-  for_each_norm_strip(
-      a, parts, launch.threads,
-      [a](const NormLanes lanes, int64_t, int64_t, int64_t at, int64_t end, int64_t n) {
-        for (; at < end; at += a.channels)
-          store(a.out + at, Math::silu(lanes.affine(lanes.normalised(load(a.x + at, n)))), n);
-      });
+  group_statistics({{{a.x, a.channels}}}, parts, a.groups, a.epsilon, launch.threads, a.mean,
+                   a.inverse_std);
+  for_each_strip(a, parts, launch.threads, [](const Strip s) {
+    for (int64_t at = 0; at < s.pixels * s.pitch; at += s.pitch)
+      store(s.out + at, Math::silu(s.lanes.affine(s.lanes.normalised(load(s.x + at, s.count)))),
+            s.count);
+  });
 }
 
 inline void norm_backward(const NormArgs& a, const Launch& launch) {
   const Parts parts(a.images, a.pixels);
-  prefer_huge_pages(a.out, 4 * a.images * a.pixels * a.channels);
+  prefer_huge_pages(a.out, 4 * a.images * a.pixels * (a.channels - a.second_channels));
+  prefer_huge_pages(a.second_gradient, 4 * a.images * a.pixels * a.second_channels);
   Buffer<double> sums(2 * a.channels, a.images * parts.count);
   sums.clear();
-  // The gradient before the SiLU waits in `out` for the second pass.
-  for_each_norm_strip(a, parts, launch.threads,
-                      [a, &sums](const NormLanes lanes, int64_t i, int64_t part, int64_t at,
-                                 int64_t end, int64_t n) {
-                        Vec shift{}, gain{};
-                        for (; at < end; at += a.channels) {
-                          const Vec normal = lanes.normalised(load(a.x + at, n));
-                          const Vec gradient =
-                              lanes.through_silu(normal, load(a.out_gradient + at, n));
-                          store(a.out + at, gradient, n);
-                          shift += gradient;
-                          gain += gradient * normal;
-                        }
-                        accumulate(sums.slice(part) + i % a.channels, shift, n);
-                        accumulate(sums.slice(part) + a.channels + i % a.channels, gain, n);
-                      });
+  // With a norm, what comes through the statistics is taken off `out` in a second pass.
+  for_each_strip(a, parts, launch.threads, [a, &sums](const Strip s) {
+    const Vec scale = s.lanes.gain * s.lanes.inverse_std;
+    const int64_t c = s.index % a.channels;
+    Vec shift{}, gain{};
+    for (int64_t p = 0; p < s.pixels; ++p) {
+      const Vec normal = s.lanes.normalised(load(s.x + p * s.pitch, s.count));
+      const Vec gradient =
+          s.lanes.through_silu(normal, load(a.out_gradient + s.joined + p * a.channels, s.count));
+      store(s.out + p * s.pitch, gradient * scale, s.count);
+      shift += gradient;
+      gain += gradient * normal;
+    }
+    accumulate(sums.slice(s.part) + c, shift, s.count);
+    accumulate(sums.slice(s.part) + a.channels + c, gain, s.count);
+  });
+  for (int64_t i = 0; i < a.images * a.channels; ++i) {
+    a.shift_gradient[i] = float(parts.total(sums, i / a.channels, i % a.channels));
+    a.gain_gradient[i] = float(parts.total(sums, i / a.channels, a.channels + i % a.channels));
+  }
+  if (!a.groups) return;
 
   const int64_t members = a.channels / a.groups;
   Buffer<float> group_level(a.images * a.groups), group_slope(a.images * a.groups);
   group_level.clear();
   group_slope.clear();
   for (int64_t i = 0; i < a.images * a.channels; ++i) {
-    a.shift_gradient[i] = float(parts.total(sums, i / a.channels, i % a.channels));
-    a.gain_gradient[i] = float(parts.total(sums, i / a.channels, a.channels + i % a.channels));
     group_level[i / members] += a.gain[i] * a.shift_gradient[i] / float(a.pixels * members);
     group_slope[i / members] += a.gain[i] * a.gain_gradient[i] / float(a.pixels * members);
   }
   const PerChannel levels(group_level.slice(), a.images, a.channels, a.groups);
   const PerChannel slopes(group_slope.slice(), a.images, a.channels, a.groups);
-  for_each_norm_strip(
-      a, parts, launch.threads,
-      [a, &levels, &slopes](const NormLanes lanes, int64_t i, int64_t, int64_t at, int64_t end,
-                            int64_t n) {
-        const Vec level = load(&levels[i], n), slope = load(&slopes[i], n);
-        for (; at < end; at += a.channels) {
-          const Vec through_statistics = level + slope * lanes.normalised(load(a.x + at, n));
-          store(a.out + at,
-                (load(a.out + at, n) * lanes.gain - through_statistics) * lanes.inverse_std, n);
-        }
-      });
+  for_each_strip(a, parts, launch.threads, [&levels, &slopes](const Strip s) {
+    const Vec level = load(&levels[s.index], s.count), slope = load(&slopes[s.index], s.count);
+    for (int64_t at = 0; at < s.pixels * s.pitch; at += s.pitch) {
+      const Vec through = level + slope * s.lanes.normalised(load(s.x + at, s.count));
+      store(s.out + at, load(s.out + at, s.count) - through * s.lanes.inverse_std, s.count);
+    }
+  });
 }
 
 }  // namespace sddm::SDDM_TARGET

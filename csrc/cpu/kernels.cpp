@@ -1,5 +1,7 @@
 // Compiled once per instruction set, with SDDM_TARGET naming it.
+#include "cpu/attention.h"
 #include "cpu/conv.h"
+#include "cpu/conv_gradient.h"
 #include "cpu/feature_pull.h"
 #include "cpu/group_norm.h"
 #include "cpu/min_norm.h"
@@ -12,7 +14,8 @@
 namespace sddm::SDDM_TARGET {
 
 extern const Kernels kernels = {
-    block_moments, project,       restrict_blocks, min_norm, noise,       step,    features,
-    norm_forward,  norm_backward, pack_weights,    conv,     packed_size, checksum};
+    block_moments, project,      restrict_blocks, min_norm,     noise, step,
+    features,      norm_forward, norm_backward,   pack_weights, conv,  conv_gradient,
+    pool,          attention,    packed_size,     checksum};
 
 }  // namespace sddm::SDDM_TARGET

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <memory>
 #include <new>
 
 #include "core/common.h"
@@ -73,6 +74,40 @@ class Buffer {
   static constexpr int64_t kLine = 64;
   int64_t stride_, bytes_;
   char* data_;
+};
+
+// A Buffer<float> whose memory the calling thread keeps for its next one, since fresh pages would
+// cost more than a small layer does.
+class Scratch {
+ public:
+  explicit Scratch(int64_t count, int64_t slices = 1) : stride_(ceil_div(count, 16) * 16) {
+    Block& block = blocks_[used_];
+    if (!block.memory || block.count < stride_ * slices || kExact) {
+      block = {};
+      block = {std::make_unique<Buffer<float>>(stride_ * slices), stride_ * slices};
+    }
+    data_ = block.memory->slice();
+    ++used_;
+  }
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { --used_; }
+
+  float* slice(int64_t index = 0) const { return data_ + index * stride_; }
+
+ private:
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr bool kExact = true;  // so that overruns show
+#else
+  static constexpr bool kExact = false;
+#endif
+  struct Block {
+    std::unique_ptr<Buffer<float>> memory;
+    int64_t count;
+  };
+  static inline thread_local Block blocks_[8] = {};
+  static inline thread_local int used_ = 0;
+  int64_t stride_;
+  float* data_;
 };
 
 }  // namespace sddm::SDDM_TARGET

@@ -38,6 +38,12 @@ SDDM_INLINE Vec keep(Ints mask, Vec x) { return (Vec)((Ints)x & mask); }
 SDDM_INLINE Vec load(const float* p) { return *reinterpret_cast<const LooseVec*>(p); }
 SDDM_INLINE void store(float* p, Vec x) { *reinterpret_cast<LooseVec*>(p) = x; }
 
+// Of the float that lies `ahead` of p, which may be past the end of p's array.
+SDDM_INLINE void prefetch(const float* p, int64_t ahead) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(p) + 4 * ahead));
+}
+
 // Touches no more than `count` floats; the other lanes read as zero.
 SDDM_INLINE Vec load(const float* p, int64_t count) {
   if (count >= kLanes) return load(p);
@@ -160,8 +166,17 @@ struct Math {
     sine = (Vec)((Words)(odd ? c : s) ^ (quadrant & 2) << 30);
   }
 
-  static SDDM_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
-  static SDDM_INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
+  // factor / (1 + exp(-x)). With exp(-x) = 2^n (even + odd) / (even - odd), good to 5e-7, the
+  // exponential needs no division of its own.
+  static SDDM_INLINE Vec times_sigmoid(Vec x, Vec factor) {
+    x = clip(x, -80.0f, 80.0f);
+    const Vec shifted = x * -1.44269504f + kRounder;
+    const Vec r = x * -1.44269504f - (shifted - kRounder), even = r * r + 25.039107f;
+    const Vec above = even + r * 8.6778388f, below = even - r * 8.6778388f;
+    return factor * below / (below + (Vec)((Words)above + ((Words)shifted << 23)));
+  }
+  static SDDM_INLINE Vec sigmoid(Vec x) { return times_sigmoid(x, splat(1)); }
+  static SDDM_INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
 };
 
 }  // namespace sddm::SDDM_TARGET

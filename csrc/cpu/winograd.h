@@ -1,139 +1,171 @@
-// Winograd's transforms along one axis (Lavin and Gray 2016), for M outputs from kSize inputs, and
-// the weights in the order that the convolution reads them.
+// Winograd's schemes along one axis (Lavin and Gray 2016). A tile reads kInputs pixels, kStep on
+// from the last tile's, and gives kOutputs = output(weight(taps) * input(pixels)), in kPoints
+// products.
 #pragma once
 
-#include <type_traits>
-
-#include "cpu/gemm.h"
-#include "cpu/parallel.h"
+#include "cpu/simd.h"
 
 namespace sddm::SDDM_TARGET {
 
-template <int M>
-struct Winograd;
+template <int N>
+using Line = Array<Vec, N>;
 
-// The points are 0, +-sqrt(1/2), +-sqrt(2) and infinity; they round less than +-1 and +-2 do.
-template <>
-struct Winograd<4> {
-  static constexpr int kSize = 6, kTaps = 3;
-  static constexpr float kNear = 0.707106781f, kFar = 1.414213562f;
+template <int Inputs, int Step, int Points, int Outputs, int Taps = 3>
+struct Sizes {
+  static constexpr int kInputs = Inputs, kStep = Step, kPoints = Points, kOutputs = Outputs;
+  static constexpr int kTaps = Taps, kPositions = Points * Points;
+};
 
-  static SDDM_INLINE Array<Vec, 6> input(const Array<Vec, 6>& d) {
-    const Vec near_even = d[4] - 2.0f * d[2], near_odd = d[3] - 2.0f * d[1];
-    const Vec far_even = d[4] - 0.5f * d[2], far_odd = d[3] - 0.5f * d[1];
-    return {d[0] + d[4] - 2.5f * d[2], near_even + kNear * near_odd, near_even - kNear * near_odd,
-            far_even + kFar * far_odd, far_even - kFar * far_odd,    d[1] + d[5] - 2.5f * d[3]};
+// The points are 0, +-1, +-2, +-1/2 and infinity.
+struct Six : Sizes<8, 6, 8, 6> {
+  static SDDM_INLINE Line<8> input(const Line<8>& d) {
+    const Vec one_even = d[2] + d[6] - 4.25f * d[4], one_odd = d[1] + d[5] - 4.25f * d[3];
+    const Vec two_even = d[6] + 0.25f * d[2] - 1.25f * d[4];
+    const Vec two_odd = d[5] + 0.25f * d[1] - 1.25f * d[3];
+    const Vec half_even = d[6] + 4.0f * d[2] - 5.0f * d[4];
+    const Vec half_odd = d[5] + 4.0f * d[1] - 5.0f * d[3];
+    return {d[0] - d[6] + 5.25f * (d[4] - d[2]),
+            one_even + one_odd,
+            one_even - one_odd,
+            two_even + 2.0f * two_odd,
+            two_even - 2.0f * two_odd,
+            half_even + 0.5f * half_odd,
+            half_even - 0.5f * half_odd,
+            d[7] - d[1] + 5.25f * (d[3] - d[5])};
   }
-  static SDDM_INLINE Array<Vec, 6> weight(const Array<Vec, 3>& g) {
-    const Vec near = g[0] + 0.5f * g[2], far = g[0] + 2.0f * g[2];
+  static SDDM_INLINE Line<8> weight(const Line<3>& g) {
+    const Vec one = g[0] + g[2], two = g[0] + 4.0f * g[2], half = g[0] + 0.25f * g[2];
     return {g[0],
-            (near + kNear * g[1]) * (-2 / 3.f),
-            (near - kNear * g[1]) * (-2 / 3.f),
-            (far + kFar * g[1]) * (1 / 6.f),
-            (far - kFar * g[1]) * (1 / 6.f),
+            (one + g[1]) * (-2 / 9.f),
+            (one - g[1]) * (-2 / 9.f),
+            (two + 2.0f * g[1]) * (1 / 90.f),
+            (two - 2.0f * g[1]) * (1 / 90.f),
+            (half + 0.5f * g[1]) * (32 / 45.f),
+            (half - 0.5f * g[1]) * (32 / 45.f),
             g[2]};
   }
-  static SDDM_INLINE Array<Vec, 4> output(const Array<Vec, 6>& m) {
-    const Vec near_even = m[1] + m[2], near_odd = (m[1] - m[2]) * kNear;
-    const Vec far_even = m[3] + m[4], far_odd = (m[3] - m[4]) * kFar;
-    return {m[0] + near_even + far_even, near_odd + far_odd, 0.5f * near_even + 2.0f * far_even,
-            m[5] + 0.5f * near_odd + 2.0f * far_odd};
+  static SDDM_INLINE Line<6> output(const Line<8>& m) {
+    const Vec one_even = m[1] + m[2], two_even = m[3] + m[4], half_even = m[5] + m[6];
+    const Vec one_odd = m[1] - m[2], two_odd = m[3] - m[4], half_odd = m[5] - m[6];
+    return {m[0] + one_even + two_even + half_even,
+            one_odd + 2.0f * two_odd + 0.5f * half_odd,
+            one_even + 4.0f * two_even + 0.25f * half_even,
+            one_odd + 8.0f * two_odd + 0.125f * half_odd,
+            one_even + 16.0f * two_even + 0.0625f * half_even,
+            m[7] + one_odd + 32.0f * two_odd + 0.03125f * half_odd};
   }
 };
 
-// For small maps, where reading the weights costs more than multiplying by them.
-template <>
-struct Winograd<2> {
-  static constexpr int kSize = 4, kTaps = 3;
+// The points are 0, +-near, +-2 near and infinity. A near of sqrt(1/2) rounds least.
+template <bool kNearIsOne = false>
+struct Four : Sizes<6, 4, 6, 4> {
+  static constexpr float kNear = kNearIsOne ? 1 : 0.707106781f, kFar = 2 * kNear;
+  static constexpr float kNear2 = kNearIsOne ? 1 : 0.5f, kFar2 = 4 * kNear2;
 
-  static SDDM_INLINE Array<Vec, 4> input(const Array<Vec, 4>& d) {
+  static SDDM_INLINE Line<6> input(const Line<6>& d) {
+    const Vec near_even = d[4] - kFar2 * d[2], near_odd = d[3] - kFar2 * d[1];
+    const Vec far_even = d[4] - kNear2 * d[2], far_odd = d[3] - kNear2 * d[1];
+    return {d[4] + kNear2 * kFar2 * d[0] - (kNear2 + kFar2) * d[2],
+            near_even + kNear * near_odd,
+            near_even - kNear * near_odd,
+            far_even + kFar * far_odd,
+            far_even - kFar * far_odd,
+            d[5] + kNear2 * kFar2 * d[1] - (kNear2 + kFar2) * d[3]};
+  }
+  static SDDM_INLINE Line<6> weight(const Line<3>& g) {
+    constexpr float kScale = 1 / (kNear2 * kFar2);
+    const Vec near = g[0] + kNear2 * g[2], far = g[0] + kFar2 * g[2];
+    return {g[0] * kScale,
+            (near + kNear * g[1]) * (-2 * kScale / 3),
+            (near - kNear * g[1]) * (-2 * kScale / 3),
+            (far + kFar * g[1]) * (kScale / 6),
+            (far - kFar * g[1]) * (kScale / 6),
+            g[2]};
+  }
+  static SDDM_INLINE Line<4> output(const Line<6>& m) {
+    const Vec near_even = m[1] + m[2], near_odd = (m[1] - m[2]) * kNear;
+    const Vec far_even = m[3] + m[4], far_odd = (m[3] - m[4]) * kFar;
+    return {m[0] + near_even + far_even, near_odd + far_odd, kNear2 * near_even + kFar2 * far_even,
+            m[5] + kNear2 * near_odd + kFar2 * far_odd};
+  }
+};
+
+// The points are 0, +-1 and infinity.
+struct Two : Sizes<4, 2, 4, 2> {
+  static SDDM_INLINE Line<4> input(const Line<4>& d) {
     return {d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]};
   }
-  static SDDM_INLINE Array<Vec, 4> weight(const Array<Vec, 3>& g) {
+  static SDDM_INLINE Line<4> weight(const Line<3>& g) {
     return {g[0], (g[0] + g[2] + g[1]) * 0.5f, (g[0] + g[2] - g[1]) * 0.5f, g[2]};
   }
-  static SDDM_INLINE Array<Vec, 2> output(const Array<Vec, 4>& m) {
+  static SDDM_INLINE Line<2> output(const Line<4>& m) {
     return {m[0] + m[1] + m[2], m[1] - m[2] + m[3]};
   }
 };
 
 // A 1x1 convolution is the same machinery with nothing to transform.
-template <>
-struct Winograd<1> {
-  static constexpr int kSize = 1, kTaps = 1;
-  static SDDM_INLINE Array<Vec, 1> input(const Array<Vec, 1>& d) { return d; }
-  static SDDM_INLINE Array<Vec, 1> weight(const Array<Vec, 1>& g) { return g; }
-  static SDDM_INLINE Array<Vec, 1> output(const Array<Vec, 1>& m) { return m; }
+struct One : Sizes<1, 1, 1, 1, 1> {
+  static SDDM_INLINE Line<1> input(const Line<1>& d) { return d; }
+  static SDDM_INLINE Line<1> weight(const Line<1>& g) { return g; }
+  static SDDM_INLINE Line<1> output(const Line<1>& m) { return m; }
+};
+
+// The scheme S after nearest-neighbour doubling. A signal of equal pairs is zero at the point -1,
+// the third of S, so that product is left out.
+template <class S>
+struct Doubled : Sizes<S::kInputs / 2 + 1, S::kStep / 2, S::kPoints - 1, S::kOutputs> {
+  static constexpr int N = S::kPoints;
+
+  static SDDM_INLINE Line<N - 1> input(const Line<N / 2 + 1>& d) {
+    Line<N> doubled;
+    SDDM_UNROLL for (int i = 0; i < N; ++i) doubled[i] = d[(i + 1) / 2];
+    return without_third(S::input(doubled));
+  }
+  static SDDM_INLINE Line<N - 1> weight(const Line<3>& g) { return without_third(S::weight(g)); }
+  static SDDM_INLINE Line<S::kOutputs> output(const Line<N - 1>& m) {
+    Line<N> all;
+    SDDM_UNROLL for (int i = 0; i < N; ++i) all[i] = i == 2 ? Vec{} : m[i - (i > 2)];
+    return S::output(all);
+  }
+  static SDDM_INLINE Line<N - 1> without_third(const Line<N>& all) {
+    Line<N - 1> rest;
+    SDDM_UNROLL for (int i = 0; i < N - 1; ++i) rest[i] = all[i + (i >= 2)];
+    return rest;
+  }
+};
+
+// A stride of two: the outer taps meet the even pixels in three products, the middle one the odd.
+struct Strided : Sizes<5, 4, 5, 2> {
+  static SDDM_INLINE Line<5> input(const Line<5>& d) {
+    return {d[0] - d[2], d[1], d[2], d[3], d[4] - d[2]};
+  }
+  static SDDM_INLINE Line<5> weight(const Line<3>& g) {
+    return {g[0], g[1], g[0] + g[2], g[1], g[2]};
+  }
+  static SDDM_INLINE Line<2> output(const Line<5>& m) {
+    return {m[0] + m[1] + m[2], m[2] + m[3] + m[4]};
+  }
 };
 
 template <class F>
-auto with_tile(int64_t tile, F f) {
-  if (tile == 4) return f(std::integral_constant<int, 4>{});
-  if (tile == 2) return f(std::integral_constant<int, 2>{});
-  return f(std::integral_constant<int, 1>{});
+auto with_scheme(int64_t tile, int64_t resample, F f) {
+  if (resample == kStride) return f(Strided{});
+  if (resample == kDouble) return tile == 6 ? f(Doubled<Six>{}) : f(Doubled<Four<true>>{});
+  return tile == 6 ? f(Six{}) : tile == 4 ? f(Four<>{}) : tile == 2 ? f(Two{}) : f(One{});
 }
 
-inline int64_t whole_lanes(int64_t channels) { return ceil_div(channels, kLanes) * kLanes; }
-
-// Packed weights are [out channel / kPanel][position][in channel][out channel % kPanel].
-inline int64_t packed_size(int64_t tile, int64_t in_channels, int64_t out_channels) {
-  const int64_t size = with_tile(tile, [](auto m) { return Winograd<m()>::kSize; });
-  return size * size * whole_lanes(in_channels) * ceil_div(out_channels, kPanel) * kPanel;
-}
-
-template <int M>
-void pack_panel(const PackArgs& a, int64_t panel) {
-  using W = Winograd<M>;
-  constexpr int N = W::kSize, kTaps = W::kTaps;
-  const int64_t depth = whole_lanes(a.in_channels);
-  for (int64_t k = 0; k < depth; ++k) {
-    for (int64_t lane = 0; lane < kPanel; lane += kLanes) {
-      const int64_t first = panel * kPanel + lane;
-      float taps[kTaps][kTaps][kLanes] = {};
-      for (int i = 0; k < a.in_channels && i < smaller<int64_t>(kLanes, a.out_channels - first);
-           ++i) {
-        const float* filter = a.weight + ((first + i) * a.in_channels + k) * kTaps * kTaps;
-        for (int t = 0; t < kTaps * kTaps; ++t) taps[t / kTaps][t % kTaps][i] = filter[t];
-      }
-      Array<Vec, N> rows[kTaps];
-      Array<Vec, kTaps> line;
-      for (int y = 0; y < kTaps; ++y) {
-        for (int x = 0; x < kTaps; ++x) line[x] = load(taps[y][x]);
-        rows[y] = W::weight(line);
-      }
-      for (int x = 0; x < N; ++x) {
-        for (int y = 0; y < kTaps; ++y) line[y] = rows[y][x];
-        const auto column = W::weight(line);
-        for (int y = 0; y < N; ++y)
-          store(a.packed + (((panel * N + y) * N + x) * depth + k) * kPanel + lane, column[y]);
-      }
-    }
+// A transform along both axes of the In x In values read(i, j). write(i, line) gets its rows.
+template <int In, class Transform, class Read, class Write>
+SDDM_INLINE void both_axes(Transform transform, Read read, Write write) {
+  using Result = decltype(transform(Line<In>{}));
+  Line<In> half[Result::kSize];
+  SDDM_UNROLL for (int j = 0; j < In; ++j) {
+    Line<In> column;
+    SDDM_UNROLL for (int i = 0; i < In; ++i) column[i] = read(i, j);
+    const Result done = transform(column);
+    SDDM_UNROLL for (int i = 0; i < Result::kSize; ++i) half[i][j] = done[i];
   }
-}
-
-inline void pack_weights(const PackArgs& a, const Launch& launch) {
-  prefer_huge_pages(a.packed, 4 * packed_size(a.tile, a.in_channels, a.out_channels));
-  parallel_for(ceil_div(a.out_channels, kPanel), launch.threads, [&](int64_t panel, int64_t) {
-    with_tile(a.tile, [&](auto m) { pack_panel<m()>(a, panel); });
-  });
-}
-
-// Tells whether weights have changed since they were packed. Each word is scrambled with its
-// position, so changes do not cancel and the parts can be summed in any order.
-inline std::uint64_t checksum(const std::uint32_t* words, int64_t count, int64_t threads) {
-  constexpr int64_t kPart = 1 << 16;
-  std::uint64_t result = 0;
-  parallel_for(ceil_div(count, kPart), threads, [&](int64_t part, int64_t) {
-    std::uint32_t low = 0, high = 0;
-    for (int64_t i = part * kPart; i < smaller(count, (part + 1) * kPart); ++i) {
-      std::uint32_t mixed = words[i] + std::uint32_t(i) * 0x9E3779B9u;
-      mixed = (mixed ^ mixed >> 16) * 0x85EBCA6Bu;
-      low += mixed ^ mixed >> 13;
-      high ^= mixed;
-    }
-    __atomic_fetch_add(&result, std::uint64_t(high) << 32 | low, __ATOMIC_RELAXED);
-  });
-  return result;
+  for (int i = 0; i < Result::kSize; ++i) write(i, transform(half[i]));
 }
 
 }  // namespace sddm::SDDM_TARGET

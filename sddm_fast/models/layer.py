@@ -6,17 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sddm_fast.models import layer_gpu
+from sddm_fast.models import layer_cpu, layer_gpu
 from sddm_fast.ops import backends, group_norm_silu
-from sddm_fast.ops.conv import (
-    DOUBLE,
-    HALVE,
-    KEEP_SIZE,
-    Activation,
-    DifferentiableConv,
-    PackedWeight,
-    fused_conv,
-)
+from sddm_fast.ops.constants import DOUBLE, HALVE, KEEP_SIZE
+from sddm_fast.ops.conv import Activation, Residual
+from sddm_fast.ops.packing import PackedWeight
 
 
 def join(sources: Sequence[Tensor]) -> Tensor:
@@ -44,11 +38,13 @@ class Layer(nn.Module):
         silu: bool = False,
         resample: int = KEEP_SIZE,
         dropout: float = 0.0,
+        feeds_norm: bool = False,
     ) -> None:
         super().__init__()
         self.norm = nn.GroupNorm(groups, in_channels, epsilon) if groups else None
         self.conv = nn.Conv2d(in_channels, out_channels, kernel, padding=kernel // 2)
         self.silu, self.resample, self.dropout = silu, resample, dropout
+        self.feeds_norm = feeds_norm  # a hint, to take the norm's sums while writing
         self.backend = "reference"
         self.packed = PackedWeight()
 
@@ -63,43 +59,18 @@ class Layer(nn.Module):
     ) -> Tensor:
         """Sources are joined along the channels. A spare residual may be overwritten."""
         x = sources[0]
+        if layer_cpu.applies(self, x):
+            added = Residual(residual, spare_residual, double_residual)
+            return layer_cpu.layer(self, sources, scale_shift, bias, added)
         if layer_gpu.applies(self, x) and scale_shift is None and bias is None:
             return layer_gpu.layer(self, join(sources), residual)
-        backend = backends.choose(self.backend, x.device, x.dtype, "group_norm_silu")
-        winograd = backend == "cpu" and self._in_plain_float32(x)
-        if winograd and not torch.is_grad_enabled() and not (self.training and self.dropout):
-            return fused_conv(
-                sources,
-                self.conv.weight,
-                self.packed,
-                self.conv.bias if bias is None else self.conv.bias + bias,  # type: ignore[arg-type,operator]
-                self._activation(scale_shift),
-                self.resample,
-                residual,
-                spare_residual,
-                double_residual,
-            )
-        x = self._activate(join(sources), scale_shift, backend)
-        x = F.dropout(x, self.dropout, self.training) if self.dropout else x
-        x = resampled(x, self.resample)
-        x = (
-            DifferentiableConv.apply(x, self.conv.weight, self.conv.bias)
-            if winograd
-            else self.conv(x)
-        )
+        x = self.conv(resampled(self.activate(sources, scale_shift), self.resample))
         x = x if bias is None else x + bias[:, :, None, None]
         if residual is None:
             return x
         return x + resampled(residual, DOUBLE if double_residual else KEEP_SIZE)
 
-    def _in_plain_float32(self, x: Tensor) -> bool:
-        return (
-            x.dtype == self.conv.weight.dtype == torch.float32
-            and not torch.is_autocast_enabled("cpu")
-            and not torch.compiler.is_compiling()
-        )
-
-    def _activation(self, scale_shift: Tensor | None) -> Activation:
+    def activation(self, scale_shift: Tensor | None) -> Activation:
         """The norm's own affine map and the time embedding's, as one."""
         norm = self.norm
         gain: Tensor | None = None if norm is None else norm.weight
@@ -111,9 +82,15 @@ class Layer(nn.Module):
         groups, epsilon = (0, 0.0) if norm is None else (norm.num_groups, norm.eps)
         return Activation(groups, epsilon, gain, shift, self.silu)
 
-    def _activate(self, x: Tensor, scale_shift: Tensor | None, backend: str) -> Tensor:
+    def activate(self, sources: Sequence[Tensor], scale_shift: Tensor | None) -> Tensor:
+        """All that comes before the resampling, as a tensor of its own."""
+        x = self._activate(join(sources), scale_shift)
+        return F.dropout(x, self.dropout, self.training) if self.dropout else x
+
+    def _activate(self, x: Tensor, scale_shift: Tensor | None) -> Tensor:
+        backend = backends.choose(self.backend, x.device, x.dtype, "group_norm_silu")
         if self.norm is not None and self.silu and backend != "reference":
-            groups, epsilon, gain, shift, _ = self._activation(scale_shift)
+            groups, epsilon, gain, shift, _ = self.activation(scale_shift)
             assert gain is not None and shift is not None
             rows = x.shape[:2]
             return group_norm_silu(

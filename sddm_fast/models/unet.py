@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sddm_fast.models import layer_gpu
+from sddm_fast.models import layer_cpu, layer_gpu
 from sddm_fast.models.config import UNetConfig
 from sddm_fast.models.layer import Layer, join, resampled
-from sddm_fast.ops.conv import DOUBLE, HALVE, KEEP_SIZE
+from sddm_fast.ops.constants import DOUBLE, HALVE, KEEP_SIZE
+from sddm_fast.ops.conv import attention, pooled
+from sddm_fast.ops.packing import PackedWeight
 
 
 def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
@@ -38,6 +40,7 @@ def _activated(
         silu=True,
         resample=resample,
         dropout=dropout,
+        feeds_norm=c.groups > 0,
     )
 
 
@@ -61,7 +64,8 @@ class Block(nn.Module):
         h = self.first(*sources, bias=bias)
         residual = join(sources) if self.shortcut is None else self.shortcut(*sources)
         if self.first.resample == HALVE:
-            residual = resampled(residual, HALVE)
+            fused = layer_cpu.infers(self.second, residual)
+            residual = pooled([residual]) if fused else resampled(residual, HALVE)
         return self.second(
             h,
             scale_shift=scale_shift,
@@ -80,6 +84,8 @@ class Attention(nn.Module):
         self.out = Layer(width, width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
+        if layer_cpu.infers(self.qkv, x):
+            return self.out(attention(self.qkv(x), self.heads), residual=x)
         tokens = self.qkv(x).flatten(2).transpose(1, 2).contiguous()
         q, k, v = tokens.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
@@ -91,8 +97,11 @@ class Halve(nn.Module):
         super().__init__()
         self.pad_after, self.backend = c.pad_after, "reference"
         self.conv = nn.Conv2d(width, width, 3, stride=2, padding=0 if c.pad_after else 1)
+        self.packed = PackedWeight()
 
     def forward(self, x: Tensor) -> Tensor:
+        if layer_cpu.applies(self, x):
+            return layer_cpu.strided(self.conv, self.packed, x)
         x = F.pad(x, (0, 1, 0, 1)) if self.pad_after else x
         return layer_gpu.convolve(self.conv, x) if layer_gpu.applies(self, x) else self.conv(x)
 
@@ -151,7 +160,7 @@ class UNet(nn.Module):
         )
 
         skips, last = [c.stem_width or c.widths[0]], len(c.widths) - 1
-        self.stem = Layer(c.in_channels, skips[0])
+        self.stem = Layer(c.in_channels, skips[0], feeds_norm=c.groups > 0)
         self.down, self.up = nn.ModuleList(), nn.ModuleList()
         for level, width in enumerate(c.widths):
             inputs = [skips[-1]] + [width] * (c.blocks - 1)

@@ -1,22 +1,24 @@
-"""The CPU's fused convolution, for the U-Net's own use: float32 and channels-last."""
+"""The CPU's fused convolution and its companions, for the U-Net: float32 and channels-last."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.grad import conv2d_weight
 
 from sddm_fast.errors import InputError
-from sddm_fast.ops import native, recycling
+from sddm_fast.ops import native
+from sddm_fast.ops.constants import DOUBLE, HALVE, KEEP_SIZE
 from sddm_fast.ops.native import plain
+from sddm_fast.ops.packing import PackedWeight
+from sddm_fast.ops.packing import frozen as frozen
+from sddm_fast.ops.recycling import empty_maps
 
-KEEP_SIZE, DOUBLE, HALVE = range(3)
-# With fewer 4x4 tiles than this, the time goes to reading weights, and 2x2 tiles read less.
-_FEWEST_LARGE_TILES = 16
+STRIDE = HALVE + 1  # one more way to resample: a stride of two
 _LANES = 16  # of the widest instruction set
+# Reading a transformed weight from memory takes as long as multiplying this many tiles by it.
+_TILES_A_READ = 16
 
 
 class Activation(NamedTuple):
@@ -25,169 +27,168 @@ class Activation(NamedTuple):
     groups: int = 0  # 0 for no norm
     epsilon: float = 0.0
     gain: Tensor | None = None  # (C,) or (B, C)
-    shift: Tensor | None = None
+    shift: Tensor | None = None  # of the gain's shape
     silu: bool = False
 
 
-_checked: ContextVar[dict["PackedWeight", dict] | None] = ContextVar("checked", default=None)
+class Filters(NamedTuple):
+    weight: Tensor  # 3x3 or 1x1
+    cache: PackedWeight | None = None  # None for weights that are about to change
+    bias: Tensor | None = None  # (C,) or (B, C)
+    resample: int = KEEP_SIZE  # or DOUBLE, or STRIDE
+    pad_after: bool = False  # with a stride: the right and bottom alone are padded
+    turned: bool = False  # the transposed convolution, which gives the input's gradient
 
 
-@contextmanager
-def frozen() -> Iterator[None]:
-    """While this thread's weights do not change: each is checked once, and memory is reused."""
-    if _checked.get() is not None:
-        yield
-        return
-    token = _checked.set({})
-    try:
-        with recycling.recycling():
-            yield
-    finally:
-        _checked.reset(token)
+class Residual(NamedTuple):
+    maps: Tensor | None = None
+    spare: bool = False  # the result may overwrite it
+    doubled: bool = False  # it is half the result's size
 
 
-class PackedWeight:
-    """A convolution's weights in each form that has been asked for. Threads may share it.
-
-    A form is never written again. New weights get a new table of forms.
-    """
-
-    def __init__(self) -> None:
-        self._latest: tuple[tuple, dict[tuple, Tensor]] = ((), {})
-
-    def __reduce__(self) -> tuple:
-        return PackedWeight, ()  # a copy packs for itself
-
-    frozen = verified = False  # until Model.frozen has moved to frozen()
-
-    @property
-    def nbytes(self) -> int:
-        return sum(form.nbytes for form in self._latest[1].values())
-
-    def of(self, weight: Tensor, tile: int) -> Tensor:
-        cpu, forms = native.BACKENDS["cpu"], self._forms(weight)
-        if (cpu, tile) not in forms:
-            sizes = {"tile": tile, "in_channels": weight.shape[1], "out_channels": weight.shape[0]}
-            packed = weight.new_empty(cpu.target.packed_size(*sizes.values()))
-            cpu.launch("pack_weights", weight, weight=plain(weight), packed=packed, **sizes)
-            forms.setdefault((cpu, tile), packed)
-        return forms[cpu, tile]
-
-    def _forms(self, weight: Tensor) -> dict[tuple, Tensor]:
-        checked = _checked.get()
-        if checked is not None and self in checked:
-            return checked[self]
-        # Writes through .data and fused optimisers leave no trace but the values themselves.
-        values, checksum = plain(weight), native.BACKENDS["cpu"].target.checksum
-        state = (weight.shape, checksum(values.data_ptr(), values.numel(), torch.get_num_threads()))
-        known, forms = self._latest
-        if known != state:
-            self._latest = _, forms = state, {}
-        if checked is not None:
-            checked[self] = forms
-        return forms
+UNCHANGED, NO_RESIDUAL = Activation(), Residual()
 
 
-def _channels_last(x: Tensor) -> Tensor:
-    return plain(x.permute(0, 2, 3, 1))
+def channels_last(x: Tensor) -> Tensor:
+    if x.dtype is torch.float32 and x.is_contiguous(memory_format=torch.channels_last):
+        return x.resolve_neg() if x.is_neg() else x
+    return plain(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def joinable(sources: Sequence[Tensor]) -> list[Tensor]:
+    """One or two maps, as the kernels can read them."""
+    if len(sources) > 1 and sources[0].shape[1] % _LANES:
+        sources = [torch.cat(list(sources), dim=1)]
+    return [channels_last(source) for source in sources]
+
+
+def _misfit(sources: Sequence[Tensor]) -> InputError:
+    return InputError(f"{[tuple(x.shape) for x in sources]} does not fit this network's layer")
+
+
+def _row_stride(table: Tensor | None, images: int, channels: int) -> int:
+    """Of a table with a row for each image, or one for all."""
+    if table is None or (shape := table.shape) in ((channels,), (1, channels)):
+        return 0
+    if shape != (images, channels):
+        raise _misfit([table])
+    return channels
+
+
+def _input_fields(sources: Sequence[Tensor], activation: Activation) -> dict[str, Any]:
+    first, *rest = sources = joinable(sources)
+    images, channels, height, width = first.shape
+    fields = {"images": images, "height": height, "width": width, "silu": activation.silu}
+    fields |= {"first": first, "first_channels": channels, "second_channels": 0}
+    if rest:
+        (second,) = rest
+        if second.shape != (images, more := second.shape[1], height, width):
+            raise _misfit(sources)
+        fields |= {"second": second, "second_channels": more}
+        channels += more
+    if activation.groups:
+        if channels % activation.groups:
+            raise _misfit(sources)
+        fields |= {"groups": activation.groups, "epsilon": activation.epsilon}
+        for name, source in zip(("first_sums", "second_sums"), sources, strict=False):
+            fields[name] = getattr(source, "channel_sums", None)
+    if activation.gain is not None:
+        if activation.shift is None or activation.shift.shape != activation.gain.shape:
+            raise _misfit([activation.gain])
+        fields |= {"gain": plain(activation.gain), "shift": plain(activation.shift)}
+        fields["gain_stride"] = _row_stride(activation.gain, images, channels)
+    return fields
+
+
+@functools.lru_cache(1024)
+def _tile(images: int, height: int, width: int, resample: int) -> int:
+    """Larger tiles need fewer multiplications, but more weights, and overhang more."""
+
+    def cost(tile: int) -> int:
+        tiles = images * -(-height // tile) * -(-width // tile)
+        return (tile + 2 - (resample == DOUBLE)) ** 2 * (tiles + _TILES_A_READ)
+
+    return min({KEEP_SIZE: (2, 4, 6), DOUBLE: (4, 6), STRIDE: (2,)}[resample], key=cost)
+
+
+def conv_fields(sources: Sequence[Tensor], activation: Activation, f: Filters) -> dict[str, Any]:
+    """What the convolution and its gradient both take, checked."""
+    fields = _input_fields(sources, activation)
+    outputs, inputs, kernel, _ = f.weight.shape
+    outputs, inputs = (inputs, outputs) if f.turned else (outputs, inputs)
+    if inputs != fields["first_channels"] + fields["second_channels"] or (
+        kernel != 3 and (kernel != 1 or f.resample != KEEP_SIZE)
+    ):
+        raise _misfit(sources)
+    padding, height, width = kernel // 2 - f.pad_after, fields["height"], fields["width"]
+    if f.resample == DOUBLE:
+        height, width = 2 * height, 2 * width
+    elif f.resample == STRIDE:
+        height, width = (height + padding) // 2, (width + padding) // 2
+    fields |= {"out_height": height, "out_width": width, "out_channels": outputs}
+    tile = 1 if kernel == 1 else _tile(fields["images"], height, width, f.resample)
+    fields |= {"tile": tile, "resample": f.resample, "padding": padding}
+    return fields
 
 
 def fused_conv(
     sources: Sequence[Tensor],
-    weight: Tensor,
-    cache: PackedWeight,
-    bias: Tensor,
     activation: Activation,
-    resample: int = KEEP_SIZE,
-    residual: Tensor | None = None,
-    consume_residual: bool = False,
-    double_residual: bool = False,
+    filters: Filters,
+    residual: Residual = NO_RESIDUAL,
+    summed: bool = False,
+    **statistics: Tensor,
 ) -> Tensor:
-    """conv(resample(activation(cat(sources)))) + bias + residual, for a 3x3 or 1x1 kernel.
+    """conv(resample(activation(cat(sources)))) + bias + residual.
 
-    The bias is (C,) or (B, C). With `consume_residual` the result may overwrite the residual;
-    with `double_residual` the residual is half the result's size.
+    A `summed` result carries the sums that a norm needs, so it must not be changed in place.
+    Given `mean` and `inverse_std`, of shape (B, groups), the norm's statistics are left there.
     """
-    if len(sources) > 1 and sources[0].shape[1] % _LANES:
-        sources = [torch.cat(list(sources), dim=1)]
-    first, *rest = map(_channels_last, sources)
-    second = rest[0] if rest else None
-    images, height, width, first_channels = first.shape
-    out_channels, channels, kernel = weight.shape[:3]
-    size = [(n, 2 * n, n // 2)[resample] for n in (height, width)]
-    shape = (images, *size, out_channels)
-    residual = None if residual is None else _channels_last(residual)
-    zoom = 1 + double_residual
-    residual_shape = residual is not None and tuple(
-        n * factor for n, factor in zip(residual.shape, (1, zoom, zoom, 1), strict=True)
-    )
-    if (
-        sum(source.shape[1] for source in sources) != channels
-        or (second is not None and second.shape[:3] != first.shape[:3])
-        or (residual is not None and residual_shape != shape)
-        or (activation.groups and channels % activation.groups)
-    ):
-        raise InputError(f"{[tuple(x.shape) for x in sources]} does not fit this network's layer")
+    fields = conv_fields(sources, activation, filters)
+    images, channels = fields["images"], fields["out_channels"]
+    height, width = fields["out_height"], fields["out_width"]
+    added = None if residual.maps is None else channels_last(residual.maps)
+    zoom = 1 + residual.doubled
+    if added is not None and added.shape != (images, channels, height / zoom, width / zoom):
+        raise _misfit([*sources, added])
+    if added is not None and residual.spare and not residual.doubled:
+        out = added.detach()  # a new object, without the residual's sums
+    else:
+        out = empty_maps(images, channels, height, width)
+    if summed:
+        sums = torch.empty((images, 2, channels), dtype=torch.float64, device="cpu")
+        out.channel_sums = fields["out_sums"] = sums  # type: ignore[attr-defined]
+    weight, cache, bias, resample, _, turned = filters
+    if cache is None:
+        fields |= {"weight": plain(weight), "turned": turned}
+    else:
+        fields["packed"] = cache.of(weight, fields["tile"], resample, turned)
+    fields |= {"bias": plain(bias), "bias_stride": _row_stride(bias, images, channels)}
+    fields |= {"residual": added, "double_residual": residual.doubled}
+    native.BACKENDS["cpu"].launch("conv", out, out=out, **fields, **statistics)
+    return out
 
-    large_tiles = images * -(-size[0] // 4) * -(-size[1] // 4)
-    tile = 1 if kernel == 1 else 4 if large_tiles >= _FEWEST_LARGE_TILES else 2
-    out = (
-        residual
-        if consume_residual and residual is not None and zoom == 1
-        else recycling.empty(shape)
-    )
-    gain, shift = (
-        None if row is None else plain(row.expand(images, channels))
-        for row in (activation.gain, activation.shift)
-    )
+
+def pooled(sources: Sequence[Tensor], activation: Activation = UNCHANGED) -> Tensor:
+    """The means of 2x2 pixels of activation(cat(sources))."""
+    fields = _input_fields(sources, activation)
+    height, width = fields["height"] // 2, fields["width"] // 2
+    channels = fields["first_channels"] + fields["second_channels"]
+    out = empty_maps(fields["images"], channels, height, width)
     native.BACKENDS["cpu"].launch(
-        "conv",
-        out,
-        tile=tile,
-        images=images,
-        height=height,
-        width=width,
-        first=first,
-        second=second,
-        first_channels=first_channels,
-        second_channels=channels - first_channels,
-        groups=activation.groups,
-        epsilon=activation.epsilon,
-        gain=gain,
-        shift=shift,
-        silu=activation.silu,
-        resample=resample,
-        out_channels=out_channels,
-        packed=cache.of(weight, tile),
-        bias=plain(bias.expand(images, out_channels)),
-        residual=residual,
-        double_residual=double_residual,
-        out=out,
+        "pool", out, out_height=height, out_width=width, out=out, **fields
     )
-    return out.permute(0, 3, 1, 2)
+    return out
 
 
-def _convolved(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return fused_conv([x], weight, PackedWeight(), bias, Activation())
-
-
-class DifferentiableConv(torch.autograd.Function):
-    """A size-keeping convolution. Its input's gradient is one too; torch does the weights'."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _convolved(x, weight, bias)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        of_x = of_weight = None
-        if ctx.needs_input_grad[0]:
-            turned = weight.flip(2, 3).transpose(0, 1)
-            of_x = _convolved(gradient, turned, weight.new_zeros(len(turned)))
-        if ctx.needs_input_grad[1]:
-            padding = weight.shape[2] // 2
-            of_weight = conv2d_weight(x, weight.shape, gradient, padding=padding)
-        return of_x, of_weight, gradient.sum((0, 2, 3))
+def attention(qkv: Tensor, heads: int) -> Tensor:
+    """Among a map's pixels. Its channels run over (q, k, v), the heads, then a head's own."""
+    images, channels, height, width = qkv.shape
+    if channels % (3 * heads):
+        raise _misfit([qkv])
+    out = empty_maps(images, channels // 3, height, width)
+    sizes = {"images": images, "tokens": height * width, "depth": channels // (3 * heads)}
+    native.BACKENDS["cpu"].launch(
+        "attention", out, heads=heads, qkv=channels_last(qkv), out=out, **sizes
+    )
+    return out

@@ -4,10 +4,9 @@ The allocator gives such blocks back to the system, which zeroes them again on t
 tenth of a network call at 256 px.
 """
 
-import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -27,10 +26,13 @@ def recycling() -> Iterator[None]:
         _spare.reset(token)
 
 
-def empty(shape: Sequence[int]) -> Tensor:
-    spare, count = _spare.get(), math.prod(shape)
+def empty_maps(images: int, channels: int, height: int, width: int) -> Tensor:
+    """Uninitialised float32 maps, channels-last."""
+    shape = (images, channels, height, width)
+    strides = (height * width * channels, 1, width * channels, channels)
+    spare, count = _spare.get(), images * strides[0]
     if spare is None or count < _LEAST_VALUES:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
+        return torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
     block = (
         spare[count].pop()
         if spare[count]
@@ -39,4 +41,4 @@ def empty(shape: Sequence[int]) -> Tensor:
     # The array lives exactly as long as any view of the tensor that is made from it.
     lease = block.numpy()
     weakref.finalize(lease, spare[count].append, block)
-    return torch.from_numpy(lease).view(*shape)
+    return torch.from_numpy(lease).as_strided(shape, strides)

@@ -5,6 +5,7 @@ import torch
 from support import random_unet, relative_error
 
 from sddm_fast.models.model import Model
+from sddm_fast.ops.packing import frozen
 
 NETWORKS = [
     {
@@ -61,12 +62,12 @@ def test_transformed_weights_never_go_stale():
         swap_two_filters,
         fused_optimiser,
     ):
-        with fast.frozen():
+        with frozen():
             before = fast(x, t)
         update(fast)
         update(plain)
         assert relative_error(before, plain(x, t)) > 1e-3
-        with fast.frozen():
+        with frozen():
             assert relative_error(fast(x, t), plain(x, t)) < 1e-4
 
 

@@ -7,88 +7,152 @@ import torch
 import torch.nn.functional as F
 from support import relative_error
 
+from sddm_fast.errors import InputError
 from sddm_fast.models.layer import resampled
 from sddm_fast.ops import native
+from sddm_fast.ops.constants import DOUBLE, KEEP_SIZE
 from sddm_fast.ops.conv import (
-    HALVE,
+    STRIDE,
+    UNCHANGED,
     Activation,
-    DifferentiableConv,
-    PackedWeight,
-    frozen,
+    Filters,
+    Residual,
+    attention,
     fused_conv,
+    pooled,
 )
+from sddm_fast.ops.conv_gradient import differentiable_conv
+from sddm_fast.ops.packing import PackedWeight, frozen
 
-
-@pytest.mark.parametrize(
+pytestmark = pytest.mark.skipif(not native.INSTRUCTION_SETS, reason="the kernels were not built")
+on_each_cpu = pytest.mark.parametrize(
     "backend", [f"cpu-{name}" for name in native.INSTRUCTION_SETS], indirect=True
 )
-@pytest.mark.parametrize("threads", [1, 3])
-def test_random_layers_match_float64(backend, threads, request):
+
+
+@pytest.fixture(params=[1, 3])
+def pick(request):
+    """Seeded choices, on one thread and on three."""
     before = torch.get_num_threads()
-    request.addfinalizer(lambda: torch.set_num_threads(before))
-    torch.set_num_threads(threads)
-    pick = random.Random(threads).choice
-    for _ in range(60):
-        resample, kernel, images, outputs = (
-            pick(range(3)),
-            pick([1, 3, 3]),
-            pick([1, 3]),
-            pick([1, 6, 32, 50]),
-        )
-        widths, sides = (
-            pick([[3], [48], [16, 20], [32, 16], [9, 3]]),
-            [pick([1, 2, 5, 8, 21]) + (resample == HALVE) for _ in "hw"],
-        )
-        channels, offset = sum(widths), pick([0, 100])
-        groups = pick([0, 1, channels // 3]) if sides[0] * sides[1] > 4 else 0
-        sources = [torch.randn(images, width, *sides) + offset * bool(groups) for width in widths]
-        weight, bias = torch.randn(outputs, channels, kernel, kernel), torch.randn(images, outputs)
-        activation = Activation(
-            groups, 1e-5, *torch.randn(2, images, channels), pick([True, False])
-        )
+    torch.set_num_threads(request.param)
+    yield random.Random(request.param).choice
+    torch.set_num_threads(before)
 
-        x = torch.cat(sources, 1).double()
-        x = F.group_norm(x, groups) if groups else x
-        x = x * activation.gain[..., None, None] + activation.shift[..., None, None]
-        x = resampled(F.silu(x) if activation.silu else x, resample)
-        wanted = F.conv2d(x, weight.double(), padding=kernel // 2) + bias[..., None, None]
-        residual = pick(
-            [None, torch.randn(wanted.shape).contiguous(memory_format=torch.channels_last)]
-        )
-        wanted = wanted if residual is None else wanted + residual
-        found = fused_conv(
-            sources,
-            weight,
-            PackedWeight(),
-            bias,
-            activation,
-            resample,
-            residual,
-            pick([True, False]),
-        )
+
+def random_layer(pick, differentiable=False):
+    kernel, images = pick([1, 3, 3, 3]), pick([1, 3])
+    resample = pick([KEEP_SIZE, KEEP_SIZE, DOUBLE, STRIDE]) if kernel == 3 else KEEP_SIZE
+    widths, outputs = pick([[3], [48], [16, 20], [32, 16], [9, 3]]), pick([1, 6, 32, 50, 190])
+    sides = [pick([1, 2, 5, 8, 21, 29, 36]) + (resample == STRIDE) for _ in "hw"]
+    channels, silu = sum(widths), pick([True, True, False])
+    scaled = pick([True, True, False]) and (silu or not differentiable)
+    groups = pick([0, 1, channels // 3]) if scaled and sides[0] * sides[1] > 4 else 0
+    offset = pick([0, 100]) if groups else 0
+    sources = [torch.randn(images, width, *sides) + offset for width in widths]
+    rows = [torch.randn(2, *pick([(), (images,)]), count) for count in (channels, outputs)]
+    activation = Activation(groups, 1e-5, *(rows[0].clone() if scaled else (None, None)), silu)
+    weight, cache = torch.randn(outputs, channels, kernel, kernel), pick([PackedWeight(), None])
+    filters = Filters(
+        weight, cache, rows[1][0], resample, resample == STRIDE and pick([True, False])
+    )
+    shape = list(exact(sources, activation, filters, Residual()).shape)
+    doubled = not (shape[2] % 2 or shape[3] % 2) and pick([True, False])
+    maps = torch.randn(shape[:2] + [side >> doubled for side in shape[2:]])
+    maps = pick([None, maps, maps.contiguous(memory_format=torch.channels_last)])
+    return sources, activation, filters, Residual(maps, pick([True, False]), doubled)
+
+
+def activated(sources, a):
+    x = torch.cat(sources, 1).double()
+    x = F.group_norm(x, a.groups) if a.groups else x
+    x = x if a.gain is None else x * a.gain[..., None, None] + a.shift[..., None, None]
+    return F.silu(x) if a.silu else x
+
+
+def exact(sources, activation, f, residual):
+    x, reach = resampled(activated(sources, activation), f.resample), f.weight.shape[2] // 2
+    x = F.pad(x, (reach - f.pad_after, reach) * 2)
+    x = F.conv2d(x, f.weight.double(), stride=1 + (f.resample == STRIDE)) + f.bias[..., None, None]
+    if residual.maps is None:
+        return x
+    return x + resampled(residual.maps.double(), DOUBLE if residual.doubled else KEEP_SIZE)
+
+
+@on_each_cpu
+def test_random_layers_match_float64(backend, pick):
+    for _ in range(80):
+        layer = random_layer(pick)
+        wanted, found = exact(*layer), fused_conv(*layer, summed=True)
         assert relative_error(found, wanted) < 2e-5
+        for power, sums in enumerate(found.channel_sums.unbind(1), 1):
+            terms = found.double() ** power
+            assert ((sums - terms.sum((2, 3))).abs() <= 1e-5 * terms.abs().sum((2, 3))).all()
+        if min(layer[0][0].shape[2:]) > 1:
+            wanted = F.avg_pool2d(activated(*layer[:2]), 2)
+            assert relative_error(pooled(*layer[:2]), wanted) < 2e-5
 
 
-@pytest.mark.skipif(not native.INSTRUCTION_SETS, reason="the kernels were not built")
-@pytest.mark.parametrize("kernel, sides", [(3, (9, 22)), (3, (1, 3)), (1, (5, 4))])
-def test_gradients_match_float64(kernel, sides):
-    shapes = [(2, 7, *sides), (20, 7, kernel, kernel), (20,)]
-    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    gradient = torch.randn(2, 20, *sides)
-    found = torch.autograd.grad(DifferentiableConv.apply(*inputs), inputs, gradient)
-    exact = F.conv2d(*(x.double() for x in inputs), padding=kernel // 2)
-    for ours, wanted in zip(found, torch.autograd.grad(exact, inputs, gradient), strict=True):
-        assert relative_error(ours, wanted) < 1e-5
+@on_each_cpu
+def test_a_norm_of_sums_taken_while_writing_survives_a_large_mean(backend):
+    filters = Filters(torch.randn(16, 16, 3, 3) / 12, bias=torch.full((16,), 1000.0))
+    x = fused_conv([torch.randn(2, 16, 36, 36)], UNCHANGED, filters, summed=True)
+    norm = Activation(4, 1e-5)
+    assert relative_error(pooled([x, x], norm), F.avg_pool2d(activated([x, x], norm), 2)) < 1e-4
 
 
-@pytest.mark.skipif(not native.INSTRUCTION_SETS, reason="the kernels were not built")
+@on_each_cpu
+def test_gradients_match_float64(backend, pick):
+    for _ in range(40):
+        layer = sources, activation, filters, residual = random_layer(pick, differentiable=True)
+        others = [activation.gain, activation.shift, filters.weight, filters.bias, residual.maps]
+        others = [x for x in others if x is not None and pick([True, True, False])]
+        inputs = [x.requires_grad_() for x in (*sources, *others)]
+        wanted = exact(*layer)
+        gradient = torch.randn(wanted.shape)
+        found = torch.autograd.grad(differentiable_conv(*layer), inputs, gradient)
+        for ours, theirs in zip(found, torch.autograd.grad(wanted, inputs, gradient), strict=True):
+            assert relative_error(ours, theirs) < (2e-5 if activation.groups else 1e-5)
+
+
+@on_each_cpu
+def test_attention_matches_float64(backend, pick):
+    for _ in range(20):
+        images, heads, depth = pick([1, 3]), pick([1, 2]), pick([1, 12, 64, 70])
+        qkv = torch.randn(images, 3 * heads * depth, pick([1, 4, 13]), pick([1, 7, 16]))
+        qkv *= pick([1, 6])  # scores in the hundreds, too
+        q, k, v = qkv.double().flatten(2).unflatten(1, (3, heads, depth)).mT.unbind(1)
+        wanted = F.scaled_dot_product_attention(q, k, v).mT.flatten(1, 2)
+        assert relative_error(attention(qkv, heads).flatten(2), wanted) < 1e-5
+
+
+@on_each_cpu
+def test_the_silu_holds_over_the_whole_range(backend):
+    x = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([-1e20, 1e20, torch.nan])])
+    found = pooled([x.view(1, -1, 1, 1).expand(1, -1, 2, 2)], Activation(silu=True)).flatten()
+    torch.testing.assert_close(found, F.silu(x), rtol=1e-6, atol=1e-7, equal_nan=True)
+
+
+def test_tensors_that_do_not_fit_are_refused():
+    x, filters = torch.randn(2, 16, 4, 4), Filters(torch.randn(8, 32, 3, 3))
+    for layer in [
+        ([x], UNCHANGED, filters),
+        ([x, x[..., :3]], UNCHANGED, filters),
+        ([x, x], Activation(5), filters),
+        ([x, x], Activation(0, 0, *torch.ones(2, 3, 32)), filters),
+        ([x, x], UNCHANGED, filters._replace(bias=torch.ones(7))),
+        ([x, x], UNCHANGED, filters, Residual(x[:, :8], doubled=True)),
+    ]:
+        with pytest.raises(InputError):
+            fused_conv(*layer)
+
+
 def test_threads_that_share_weights_get_the_serial_results():
     weight, bias, cache = torch.randn(48, 48, 3, 3), torch.randn(48), PackedWeight()
-    inputs = [torch.randn(1, 48, side, side) for side in (4, 16, 40)]  # each has its own form
+    inputs = [torch.randn(1, 48, side, side) for side in (4, 16, 48)]  # each has its own form
 
     def convolve(index):
         with frozen() if index % 2 else nullcontext():
-            return fused_conv([inputs[index % 3]], weight, cache, bias, Activation())
+            return fused_conv([inputs[index % 3]], UNCHANGED, Filters(weight, cache, bias))
 
     serial = [convolve(index) for index in range(3)]
     with ThreadPoolExecutor(4) as pool:
@@ -96,12 +160,11 @@ def test_threads_that_share_weights_get_the_serial_results():
             assert torch.equal(found, serial[index % 3])
 
 
-@pytest.mark.skipif(not native.INSTRUCTION_SETS, reason="the kernels were not built")
 def test_one_frozen_thread_does_not_hide_new_weights_from_another():
     weight, x, cache = torch.randn(8, 8, 3, 3), torch.randn(1, 8, 4, 4), PackedWeight()
 
     def convolve():
-        return fused_conv([x], weight, cache, torch.zeros(8), Activation())
+        return fused_conv([x], UNCHANGED, Filters(weight, cache))
 
     with frozen(), ThreadPoolExecutor(1) as pool:
         before = convolve()

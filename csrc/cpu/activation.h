@@ -1,0 +1,102 @@
+// A layer's input as the convolution sees it: joined, normalised, scaled and through the SiLU.
+#pragma once
+
+#include "cpu/gemm.h"
+#include "cpu/group_norm.h"
+
+namespace sddm::SDDM_TARGET {
+
+class Activated {
+ public:
+  // A gradient's pass reads the statistics that the forward pass wrote.
+  Activated(const ConvArgs& a, int64_t threads)
+      : channels(a.first_channels + a.second_channels),
+        depth(whole_lanes(channels)),
+        sources{{{a.first, a.first_channels, a.first_sums},
+                 {a.second, a.second_channels, a.second_sums}}},
+        scaled(a.groups || a.gain),
+        silu(a.silu),
+        affine(3 * depth, a.images) {
+    const Buffer<float> statistics(a.images * a.groups, 2);
+    float* mean = a.mean ? a.mean : statistics.slice(0);
+    float* inverse_std = a.mean ? a.inverse_std : statistics.slice(1);
+    if (a.groups && !a.out_gradient)
+      group_statistics(sources, Parts(a.images, a.height * a.width), a.groups, a.epsilon, threads,
+                       mean, inverse_std);
+    const PerChannel means(mean, a.images, channels, a.groups);
+    const PerChannel scales(inverse_std, a.images, channels, a.groups, 1);
+    affine.clear();
+    for (int64_t image = 0; image < a.images; ++image) {
+      float* row = affine.slice(image);
+      for (int64_t c = 0, i = image * channels; c < channels; ++c, ++i) {
+        row[c] = means[i];
+        row[depth + c] = scales[i] * (a.gain ? a.gain[image * a.gain_stride + c] : 1);
+        row[2 * depth + c] = a.gain ? a.shift[image * a.gain_stride + c] : 0;
+      }
+    }
+  }
+
+  // Calls emit(channel, values) with each vector of channels of N pixels of one image, which are
+  // counted through the batch.
+  template <int N, class Emit>
+  SDDM_INLINE void read(int64_t image, const Array<int64_t, N>& pixels, Emit emit) const {
+    const bool scaled = this->scaled, silu = this->silu;
+    const int64_t depth = this->depth;
+    const float* fold = affine.slice(image);
+    // Python joins the sources itself unless the first fills whole vectors.
+    for (int64_t k = 0, from = 0; from < channels; from += sources[k++].channels) {
+      const int64_t count = sources[k].channels;
+      const float* at[N];
+      SDDM_UNROLL for (int i = 0; i < N; ++i) at[i] = sources[k].x + pixels[i] * count;
+      for (int64_t c = 0; c < count; c += kLanes) {
+        Array<Vec, N> d;
+        if (count - c >= kLanes) {
+          SDDM_UNROLL for (int i = 0; i < N; ++i) d[i] = load(at[i] + c);
+        } else {
+          SDDM_UNROLL for (int i = 0; i < N; ++i) d[i] =
+              load(at[i] + c, smaller<int64_t>(count - c, kLanes - 1));
+        }
+        if (scaled) {
+          const float* row = fold + from + c;
+          const Vec mean = load(row), gain = load(row + depth), shift = load(row + 2 * depth);
+          SDDM_UNROLL for (int i = 0; i < N; ++i) d[i] = (d[i] - mean) * gain + shift;
+        }
+        if (silu) {
+          SDDM_UNROLL for (int i = 0; i < N; ++i) d[i] = Math::silu(d[i]);
+        }
+        emit(from + c, d);
+      }
+    }
+  }
+
+  void foresee(int64_t pixel, int64_t count, Lookahead& ahead) const {
+    for (const Source& s : sources.at)
+      if (s.channels) ahead.add(s.x + pixel * s.channels, count * s.channels);
+  }
+
+  const int64_t channels, depth;
+
+ private:
+  const Array<Source, 2> sources;
+  const bool scaled, silu;
+  Buffer<float> affine;  // per image, three rows: the input becomes (x - mean) * gain + shift
+};
+
+// The mean of each 2x2 pixels of the activated input.
+inline void pool(const ConvArgs& a, const Launch& launch) {
+  const Activated input(a, launch.threads);
+  const int64_t channels = input.channels;
+  prefer_huge_pages(a.out, 4 * a.images * a.out_height * a.out_width * channels);
+  parallel_evenly(a.images * a.out_height, launch.threads, [&](int64_t row, int64_t) {
+    const int64_t image = row / a.out_height;
+    int64_t at = (image * a.height + row % a.out_height * 2) * a.width;
+    float* out = a.out + row * a.out_width * channels;
+    for (int64_t x = 0; x < a.out_width; ++x, at += 2, out += channels)
+      input.read<4>(image, {at, at + 1, at + a.width, at + a.width + 1},
+                    [&](int64_t c, const Array<Vec, 4>& d) SDDM_LAMBDA {
+                      store(out + c, 0.25f * (d[0] + d[1] + d[2] + d[3]), channels - c);
+                    });
+  });
+}
+
+}  // namespace sddm::SDDM_TARGET

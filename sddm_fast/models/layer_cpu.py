@@ -1,0 +1,60 @@
+"""Layers on a CPU in float32: each is one fused Winograd convolution."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from sddm_fast.ops import backends
+from sddm_fast.ops.constants import HALVE, KEEP_SIZE
+from sddm_fast.ops.conv import STRIDE, UNCHANGED, Filters, Residual, fused_conv, pooled
+from sddm_fast.ops.conv_gradient import differentiable_conv
+from sddm_fast.ops.packing import PackedWeight
+
+if TYPE_CHECKING:
+    from sddm_fast.models.layer import Layer
+
+
+def applies(layer: Any, x: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and x.is_cpu
+        and backends.choose(layer.backend, x.device, x.dtype, "group_norm_silu") == "cpu"
+        and x.dtype is (weight := layer.conv.weight).dtype is torch.float32
+        and weight.is_cpu
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def infers(layer: Any, x: Tensor) -> bool:
+    """Whether the kernels that have no gradient apply too."""
+    return not torch.is_grad_enabled() and applies(layer, x)
+
+
+def layer(
+    layer: "Layer",
+    sources: Sequence[Tensor],
+    scale_shift: Tensor | None,
+    bias: Tensor | None,
+    residual: Residual,
+) -> Tensor:
+    conv, resample, recording = layer.conv, layer.resample, torch.is_grad_enabled()
+    activation = layer.activation(scale_shift)
+    # The fused gradient knows no pooling, and no norm or gain without a SiLU.
+    unfused = resample == HALVE or (activation.gain is not None and not activation.silu)
+    if (recording and unfused) or (layer.training and layer.dropout):
+        x = layer.activate(sources, scale_shift)
+        x = torch.nn.functional.avg_pool2d(x, 2) if resample == HALVE else x
+        sources, activation = [x], UNCHANGED
+    elif resample == HALVE:
+        sources, activation = [pooled(sources, activation)], UNCHANGED
+    bias = conv.bias if bias is None else bias + conv.bias  # type: ignore[operator]
+    filters = Filters(conv.weight, layer.packed, bias, KEEP_SIZE if resample == HALVE else resample)
+    convolve = differentiable_conv if recording else fused_conv
+    return convolve(sources, activation, filters, residual, layer.feeds_norm)
+
+
+def strided(conv: nn.Conv2d, cache: PackedWeight, x: Tensor) -> Tensor:
+    filters = Filters(conv.weight, cache, conv.bias, STRIDE, pad_after=not conv.padding[0])
+    return (differentiable_conv if torch.is_grad_enabled() else fused_conv)([x], UNCHANGED, filters)
