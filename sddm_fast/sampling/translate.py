@@ -86,8 +86,7 @@ def translate_encoded(
     """Each image is (C, h, w), finite and checked, with its `content_key` in `contents`."""
     method, names = _method(model, s, images[0].shape[1:]), call.labels(len(images))
     chosen = hardware.choose(model.device or images[0].device, call.backend or model.backend)
-    originals = [to_device(image.float().clone(), chosen.device) for image in images]
-    sources = [enlarged(model, s, image[None]) for image in originals]
+    sources = [enlarged(model, s, to_device(x.float(), chosen.device)[None]) for x in images]
     masks = None if s.mask is None else masks_for(s.mask, sources)
     keys = call.keys
     if keys is None and s.same_noise:
@@ -104,7 +103,7 @@ def translate_encoded(
         denoise = held.enter_context(model.running(chosen, precision, prompt))
         batch = Batch(
             source=source,
-            originals=originals,
+            originals=[image.cpu().float() for image in images],
             mask=None if masks is None else stacked(masks, model.multiple, chosen.device),
             channels=model.channels,
             keys=to_device(ops.philox_keys(call.seed, keys, call.draw), chosen.device),
