@@ -7,11 +7,11 @@ from sddm_fast.errors import InputError
 
 if TYPE_CHECKING:
     from sddm_fast import ops
+    from sddm_fast.jobs.front import translate
     from sddm_fast.models.config import Domain
     from sddm_fast.models.denoiser import Denoiser
     from sddm_fast.models.levels import Level
     from sddm_fast.models.loading import load_model
-    from sddm_fast.sampling.translate import translate
 
 __version__ = "0.1.0"
 __all__ = ["Denoiser", "Domain", "InputError", "Level", "load_model", "ops", "translate"]
@@ -21,7 +21,7 @@ _HOMES = {
     "Domain": "models.config",
     "Level": "models.levels",
     "load_model": "models.loading",
-    "translate": "sampling.translate",
+    "translate": "jobs.front",
 }
 
 

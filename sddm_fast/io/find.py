@@ -174,7 +174,11 @@ def open_source(source: Source, options: ReadOptions) -> Stack:
             stack = pictures.open_picture(path, options)
     stack.stamp = stamp
     if options.channels not in (None, stack.shape[0]):
-        hint = "; give a cube, or a file for every band" if suffix in fits.SUFFIXES else ""
+        hint = (
+            "; give a cube or a file for every band, or name yours with --bands"
+            if suffix in fits.SUFFIXES
+            else ""
+        )
         hint = "; --layout overrides its axes" if suffix in tiff.SUFFIXES else hint
         raise InputError(
             f"{path} has {stack.shape[0]} bands, but the model takes {options.channels}{hint}"

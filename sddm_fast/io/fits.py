@@ -68,6 +68,7 @@ class Fits(Stack):
             raise InputError(f"{paths[0]}: its bands mix fluxes with surface brightnesses")
         self.shape = (len(paths) * extensions * math.prod(stored[:-2]), *stored[-2:])
         self.stored_sides, self.per_pixel = self.shape[1:], not kinds.pop()
+        self.states_noise = all(s.noise for n in range(self.count) for _, s in self._parts(n))
         if paths[0].suffix.lower() == ".zip":  # astropy reads these, and does not write them
             self.result_suffix = ".fits"
         check_size(paths[0], self.shape, options.limit)
@@ -82,8 +83,7 @@ class Fits(Stack):
         return self._joined(index, window, Science.read)
 
     def sigma(self, index: int = 0, window: Window = WHOLE) -> np.ndarray | None:
-        stated = all(science.noise for _, science in self._parts(index))
-        return self._joined(index, window, Science.sigma) if stated else None
+        return self._joined(index, window, Science.sigma) if self.states_noise else None
 
     def _joined(self, index: int, window: Window, read: Any) -> np.ndarray:
         bands = []

@@ -39,6 +39,7 @@ class Stack:
     stored_sides: tuple[int, ...]  # before resizing
     pictures: bool = False  # values run from 0 to 1
     per_pixel: bool = True  # values are fluxes, not surface brightnesses
+    states_noise: bool = False
     notes: tuple[str, ...] = ()  # what of the files is not used
     result_suffix = ""  # if results are not in the source's own format
     stamp = ""  # of the files when they were opened
@@ -69,7 +70,7 @@ class Stack:
         return None
 
     def sigma(self, index: int = 0, window: Window = WHOLE) -> np.ndarray | None:
-        """The noise a pixel, if the file states it."""
+        """The noise a pixel, if the file states it; NaN where it has no value."""
         return None
 
     def read(self, index: int = 0, window: Window = WHOLE) -> np.ndarray:

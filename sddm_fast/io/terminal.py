@@ -4,9 +4,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich import progress
-from rich.console import Console
-
 
 def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
@@ -18,13 +15,17 @@ def say(text: str, error: bool = False) -> None:
 
 @contextmanager
 def progress_bar(
-    title: str, total: float, done: int = 0, shown: bool = True
+    title: str, total: float, done: int = 0, shown: bool = True, anywhere: bool = False
 ) -> Iterator[Callable[..., None]]:
-    """Yields advance(amount, note)."""
+    """Yields advance(amount, note). The bar needs a terminal, unless it is wanted `anywhere`."""
+    if not (shown and (anywhere or sys.stderr.isatty())):
+        yield lambda amount, note="": None
+        return
+    from rich import progress  # slow to import
+    from rich.console import Console
+
     columns = (*progress.Progress.get_default_columns(), progress.TextColumn("{task.fields[note]}"))
     console = Console(stderr=True)
-    with progress.Progress(
-        *columns, console=console, disable=not (shown and console.is_terminal), refresh_per_second=2
-    ) as bar:
+    with progress.Progress(*columns, console=console, refresh_per_second=2) as bar:
         task = bar.add_task(title, total=total, completed=done, note="")
         yield lambda amount, note="": bar.update(task, advance=amount, note=note)

@@ -1,39 +1,26 @@
-"""Cuts the missing images into batches. The cut does not depend on the number of processes."""
+"""Cuts the missing images into batches, and reads them ahead.
 
-from collections.abc import Iterator
-from itertools import groupby
+The cut does not depend on the number of processes.
+"""
 
-import psutil
+import math
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, groupby
+from operator import attrgetter
+
 import torch
 
-from sddm_fast.jobs.ledger import Entry
-from sddm_fast.models.model import Model
-from sddm_fast.models.unet import UNet
+from sddm_fast.jobs.translator import Entry, Item, Translator
 
 Batch = list[tuple[Entry, range]]
-
-_ENOUGH_PIXELS = {"cpu": 16 * 32**2, "cuda": 16 * 256**2}  # more at a time gains no speed
-_LIVE_MAPS = 16  # full-size feature maps' worth of memory in a network call, with a margin
+_MOST_READERS = 8
 
 
-def pixel_budget(model: Model) -> int:
-    """How many pixels a batch may hold: enough to keep the device busy, in half its free memory."""
-    device, network = model.device, model.network
-    assert device is not None and isinstance(network, UNet)
-    on_gpu = device.type == "cuda"
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
-    fitting = free // 2 // (4 * _LIVE_MAPS * network.config.widths[0])
-    return min(fitting, _ENOUGH_PIXELS["cuda" if on_gpu else "cpu"])
-
-
-def make_batches(
-    entries: list[Entry], scale: int, budget: int, batch_size: int | None
-) -> Iterator[Batch]:
-    def shape_of(entry: Entry) -> tuple[int, ...]:
-        return entry.stack.shape
-
-    for shape, alike in groupby(sorted(entries, key=shape_of), shape_of):
-        size = batch_size or max(budget // (shape[1] * shape[2] * scale**2), 1)
+def make_batches(entries: list[Entry], budget: int, batch_size: int | None) -> Iterator[Batch]:
+    kind_of = attrgetter("kind")
+    for kind, alike in groupby(sorted(entries, key=kind_of), kind_of):
+        size = batch_size or max(budget // math.prod(kind.padded), 1)
         batch: Batch = []
         room = size
         for entry in alike:
@@ -46,3 +33,16 @@ def make_batches(
                         batch, room = [], size
         if batch:
             yield batch
+
+
+def loaded(translator: Translator, batches: Iterable[Batch]) -> Generator[list[Item], None, None]:
+    """Files are decoded side by side, a batch ahead of their use."""
+    readers = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_READERS))
+    try:
+        ahead: list[Future] = []
+        for batch in chain(batches, [[]]):
+            current, ahead = ahead, [readers.submit(translator.load, *part) for part in batch]
+            if current:
+                yield [item for future in current for item in future.result()]
+    finally:
+        readers.shutdown(cancel_futures=True)

@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 
 from sddm_fast.errors import InputError
 from sddm_fast.io.atomic import replacing
-from sddm_fast.io.find import REPORT
+from sddm_fast.io.own import REPORT
 from sddm_fast.jobs.job import Job
 from sddm_fast.jobs.run import run_job
 from sddm_fast.models.loading import SHIPPED
@@ -76,6 +76,8 @@ _ZOOM = 8
 def _paintings(job: Job) -> list[str]:
     folder = job.out / REPORT / "paintings"
     for name, shapes in PAINTINGS.items():
+        if (folder / f"{name}.png").exists():
+            continue
         picture = Image.new("RGB", (32 * _ZOOM, 32 * _ZOOM))
         for shape, colour, points in shapes:
             getattr(ImageDraw.Draw(picture), shape)([_ZOOM * p for p in points], fill=colour)

@@ -1,123 +1,103 @@
 """What an output folder holds and what made it, so that a repeated command does only the rest.
 
 A result is finished when its file exists. The record says, ahead of time, which settings and which
-input each file comes from. A stack is saved a batch at a time, as parts, and joined at the end.
+input each file comes from.
 """
 
-import json
+import os
 import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from sddm_fast.errors import InputError
-from sddm_fast.io.atomic import check_version, read_json, replacing, write_json
-from sddm_fast.io.find import RECORD, REPORT, Source
-from sddm_fast.io.images import Stack, file_digest
-from sddm_fast.jobs.job import Job
-
-VERSION = 1
-_VERSION_KEY = "sddm_fast_record"
-
-
-@dataclass(slots=True)
-class Entry:
-    source: Source
-    stack: Stack
-    digest: str
-    missing: list[range]  # of the stack's images
-
-    def paths(self, folder: Path) -> list[Path]:
-        return [folder / name for name in self.source.result_names(self.stack)]
+from sddm_fast.io.atomic import write_json
+from sddm_fast.io.own import RECORD, REPORT
+from sddm_fast.io.record import VERSION, VERSION_KEY, read_stored
+from sddm_fast.jobs.earlier import Earlier, migrated
+from sddm_fast.jobs.identity import Digests, run_identity
+from sddm_fast.jobs.results import Results
+from sddm_fast.jobs.translator import Entry
 
 
 class Ledger:
-    def __init__(self, job: Job, settings: dict[str, Any]) -> None:
-        """`settings` is everything but the input that a result depends on."""
-        self.job, self.settings = job, json.loads(json.dumps(settings))
-        self.path, self.parts = job.out / REPORT / RECORD, job.out / REPORT / "parts"
-        self.results: dict[str, str] = {}
+    def __init__(self, results: Results) -> None:
+        self.results, self.job, self.out = results, results.job, results.job.out
+        self.settings, self.path = run_identity(results.translator), self.out / REPORT / RECORD
+        self.record: dict[str, Any] = {"results": {}}
+        if (stored := read_stored(self.out)) is not None:
+            self._take_over(stored)
+        elif os.path.lexists(self.path):
+            raise InputError(f"{self.path} is not sddm_fast's: use another --out")
+        self.made: dict[str, str] = self.record["results"]  # a result's name → its digest
+        self.digests = Digests(self.record.get("files", {}))
+        self.claimed: set[str] = set()
+        self.outdated = False
+        config = results.translator.model.config
+        block = None if config.pictures else max(config.size / 16, 4)
+        earlier = self.record.get("earlier")
+        self.earlier = Earlier(earlier, self.job, block) if earlier else None
 
-    def open(self) -> None:
-        if not self.path.exists():
+    def _take_over(self, stored: dict[str, Any]) -> None:
+        parts = any(self.results.parts.glob("*/*.npy"))
+        if not (parts or any(os.path.exists(self.out / name) for name in stored["results"])):
             return
-        record = read_json(self.path)
-        check_version(self.path, record.get(_VERSION_KEY), VERSION)
-        self.results = {k: v for k, v in record["results"].items() if (self.job.out / k).exists()}
-        changed = [
-            k
-            for k in self.settings | record["settings"]
-            if self.settings.get(k) != record["settings"].get(k)
-        ]
-        if changed and (self.results or any(self.parts.glob("*/*.npy"))):
+        if stored[VERSION_KEY] == 1:
+            stored = migrated(stored, self.job, self.results.translator, self.settings)
+        theirs = stored["settings"]
+        if changed := [k for k in self.settings | theirs if self.settings.get(k) != theirs.get(k)]:
             raise InputError(
-                f"{self.job.out} holds results made with another {', '.join(changed)}: "
+                f"{self.out} holds results made with another {', '.join(changed)}: "
                 "use another --out"
             )
+        self.record = stored
 
     def enter(self, entry: Entry) -> None:
         """Claims the entry's result files, and finds which of its images are missing."""
-        paths = [path for folder in self.job.folders for path in entry.paths(folder)]
-        for path in paths:
-            name = path.relative_to(self.job.out).as_posix()
-            if path.exists() and self.results.get(name) != entry.digest:
+        entry.digest = self.digests.of(entry, self.job.key, self.job.layout)
+        self._follow_renaming(entry)
+        before = self.made.get(self.results.names(entry)[0], entry.digest)
+        if self._fits(entry, before):
+            self.outdated |= "-" in before and before != entry.digest
+            entry.digest = before
+        self.outdated |= bool(self.earlier and self.earlier.differs(entry))
+        names = self.results.names(entry)
+        for name in names:
+            path = self.out / name
+            if name.casefold() in self.claimed:
+                raise InputError(f"another input's result is {path} too: rename one of them")
+            if (path.is_symlink() or path.exists()) and self.made.get(name) != entry.digest:
                 raise InputError(
-                    f"{path} exists, and was not made from {entry.source.paths[0]} as it is now, "
-                    "with these steps: move it away, or use another --out"
+                    f"{path} exists, and was not made from {entry.source.paths[0]} as it is now: "
+                    "move it away, or use another --out"
                 )
-            self.results[name] = entry.digest
-        if self.is_finished(entry):
-            return
-        done = 0
-        for span, _ in [*self._parts_of(entry), (range(entry.stack.count, 0), None)]:
-            if span.start > done:
-                entry.missing.append(range(done, span.start))
-            done = span.stop
+        if before != entry.digest:  # parts of what the input used to be
+            shutil.rmtree(self.results.parts_folder(entry, before), ignore_errors=True)
+        self.claimed.update(name.casefold() for name in names)
+        self.made |= dict.fromkeys(names, entry.digest)
+        entry.missing = self.results.missing(entry)
 
-    def is_finished(self, entry: Entry) -> bool:
-        return all(path.exists() for folder in self.job.folders for path in entry.paths(folder))
+    def _fits(self, entry: Entry, digest: str) -> bool:
+        """Whether a digest is of this entry's files, whatever its plan."""
+        if "-" in digest:
+            return digest.partition("-")[0] == entry.digest.partition("-")[0]
+        return bool(self.earlier and self.earlier.made_from(entry, digest))
+
+    def _follow_renaming(self, entry: Entry) -> None:
+        """Once a.png has come to lie beside a.jpg, the result of a.jpg moves to a_jpg.png."""
+        if entry.source.plain in ((), entry.source.names):
+            return
+        names = self.results.names(entry, plain=True), self.results.names(entry)
+        for old, new in zip(*names, strict=True):
+            source, target = self.out / old, self.out / new
+            ours = old in self.made and source.is_file() and self._fits(entry, self.made[old])
+            if ours and not os.path.lexists(target):
+                self.made[new] = self.made[old]
+                self.save()  # first, so that a kill leaves no file that the record lacks
+                target.parent.mkdir(parents=True, exist_ok=True)
+                source.rename(target)
 
     def save(self, **facts: Any) -> None:
-        write_json(
-            self.path,
-            {_VERSION_KEY: VERSION, "settings": self.settings, **facts, "results": self.results},
-        )
-
-    def _folder_of(self, entry: Entry) -> Path:
-        return self.parts / file_digest([], (entry.source.name, entry.digest))
-
-    def _parts_of(self, entry: Entry) -> list[tuple[range, Path]]:
-        paths = sorted(self._folder_of(entry).glob("[0-9]*.npy")) if entry.stack.count > 1 else []
-        return [(range(*map(int, path.stem.split("-"))), path) for path in paths]
-
-    def store(
-        self, entry: Entry, span: range, results: np.ndarray, scale: int, gain: float
-    ) -> None:
-        """`results` is (version, image, band, row, column)."""
-        if len(span) < entry.stack.count:
-            with replacing(
-                self._folder_of(entry) / f"{span.start:012d}-{span.stop:012d}.npy"
-            ) as path:
-                np.save(path, results)
-            return
-        for folder, images in zip(self.job.folders, results, strict=True):
-            entry.stack.write(entry.paths(folder), images, gain)
-
-    def join(self, entry: Entry, scale: int, gain: float) -> None:
-        """Writes a stack whose parts are all there."""
-        parts = self._parts_of(entry)
-        if sum(len(span) for span, _ in parts) != entry.stack.count:
-            return
-
-        def images(version: int) -> Iterator[np.ndarray]:
-            for _, path in parts:
-                yield from np.load(path, mmap_mode="r")[version]
-
-        for version, folder in enumerate(self.job.folders):
-            entry.stack.write(entry.paths(folder), images(version), gain)
-        shutil.rmtree(self._folder_of(entry))
-        if not any(self.parts.iterdir()):
-            self.parts.rmdir()
+        kept = {k: v for k, v in self.record.items() if k not in (VERSION_KEY, "settings")}
+        self.record = {VERSION_KEY: VERSION, "settings": self.settings, **kept, **facts}
+        self.record["files"] = self.digests.kept
+        self.record["results"] = self.record.pop("results")  # the long list last
+        write_json(self.path, self.record)

@@ -1,147 +1,155 @@
 """A job from start to end."""
 
+import os
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from sddm_fast import __version__
 from sddm_fast.errors import InputError
 from sddm_fast.io.atomic import owning, write_json
-from sddm_fast.io.find import REPORT, Source, find_sources, group_bands, open_source
-from sddm_fast.io.images import ReadOptions
-from sddm_fast.io.sheets import save_sheet
+from sddm_fast.io.find import Found, group_bands, open_source, search, suffix_of
+from sddm_fast.io.own import REPORT, own_path, shareable
 from sddm_fast.io.terminal import progress_bar, say
-from sddm_fast.jobs.batches import make_batches, pixel_budget
+from sddm_fast.jobs.batches import make_batches
+from sddm_fast.jobs.companions import COMPANIONS
 from sddm_fast.jobs.job import Job
-from sddm_fast.jobs.ledger import Entry, Ledger, file_digest
-from sddm_fast.jobs.worker import Worker
-from sddm_fast.models.loading import find_device, load_model
-from sddm_fast.models.model import Model
-from sddm_fast.ops import backends, selfcheck
+from sddm_fast.jobs.ledger import Ledger
+from sddm_fast.jobs.results import Results
+from sddm_fast.jobs.translator import Entry, Translator
+from sddm_fast.jobs.worker import Worker, costing_only
+from sddm_fast.models import hardware
+from sddm_fast.models.loading import load_model
 from sddm_fast.processes import Processes
-from sddm_fast.sampling.energies import as_extractor
-from sddm_fast.sampling.network import default_precision
 from sddm_fast.sampling.settings import make_settings
-from sddm_fast.sampling.translate import plan_for
 
-_SHEET_IMAGES = 16
+_PLANS_KEPT, _NOTES_SHOWN = 16, 5
 
 
 @dataclass
 class Work:
     entries: list[Entry] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
-    calls: int = 0  # network calls an image, at most
+    notes: list[str] = field(default_factory=list)
     pixel_budget: int = 0
 
+    @property
+    def missing(self) -> int:
+        return sum(len(span) for entry in self.entries for span in entry.missing)
 
-def _find(job: Job) -> list[Source]:
+
+def _find(job: Job) -> Found:
     """The checks that need no model."""
-    sources = find_sources(job.inputs, skip=job.out)
-    out, inputs = job.out.resolve(), {source.paths[0].resolve() for source in sources}
-    for source in sources:
-        for name in (f"{source.name}.png", Path(source.name).with_name(source.paths[0].name)):
-            if (out / name).resolve() in inputs:
+    found, out = search(job.inputs, skip=job.out), os.path.realpath(job.out)
+    real = {source: Path(os.path.realpath(source.paths[0])) for source in found.sources}
+    inputs, named = set(real.values()), [Path(os.path.realpath(path)) for path in job.inputs]
+    for source in found.sources:
+        for name in (source.name + suffix for suffix in (".png", suffix_of(source.paths[0]))):
+            if Path(out, name) in inputs:
                 raise InputError(
                     f"a result would overwrite the input {job.out / name}: use another --out"
                 )
-    if out in (given.resolve() for given in job.inputs):
+    if Path(out) in named:
         raise InputError(
             f"{job.out} is an input folder, so results would become inputs: use another --out"
         )
-    return sources
+    for kind in set(COMPANIONS) & set(job.settings):
+        place = Path(os.path.realpath(job.settings[kind]))
+        if not any(path.is_relative_to(place) for path in named):  # it lies among the inputs
+            found.sources = [s for s in found.sources if not real[s].is_relative_to(place)]
+    return found
 
 
-def _load(job: Job, processes: Processes) -> tuple[Model, dict[str, Any], str]:
-    device = find_device(job.device)
-    if device.type == "cuda" and processes.count > 1:
-        device = find_device(f"cuda:{processes.local_rank}")
-    backend = backends.choose(job.backend, device, torch.float32)
-    if device.type == "cuda" and (problems := selfcheck.mismatches(backend, device)):
-        raise InputError(
-            f"backend {backend} is wrong on this GPU ({'; '.join(problems)}): "
-            "pass another --backend"
+def _describe(results: Results, entries: list[Entry], before: dict[str, Any]) -> dict[str, Any]:
+    """What the record tells beside the settings and the digests."""
+    job, translator = results.job, results.translator
+    plans = {entry.stack.shape: entry.outline for entry in entries}
+    data: dict[str, Any] = {"key": job.key, "layout": job.layout, "bands": translator.bands}
+    data["source_bands"] = translator.options.bands
+    scales = map(translator.pixel_scales, {entry.kind: entry for entry in entries}.values())
+    for name, values in zip(
+        ("source_pixel_scale", "pixel_scale"), zip(*scales, strict=True), strict=True
+    ):
+        values += tuple(old[name] for old in [before.get("data")] if old)
+        data[name] = values[0] if all(values) and max(values) < 1.01 * min(values) else None
+    sources = before.get("sources", {})
+    for entry in entries if translator.other_bands else ():
+        name = results.files(entry)[0]
+        sources[name.removesuffix(suffix_of(Path(name)))] = entry.source.name
+    return {
+        "sddm_fast": __version__,
+        "model": shareable(job.model),
+        "backend": translator.hardware.backend,
+        "device": str(translator.hardware.device),
+        "plans": [{"shape": shape, **plan} for shape, plan in islice(plans.items(), _PLANS_KEPT)],
+        "data": data,
+        "sources": sources,
+    }
+
+
+def _plan(found: Found, results: Results) -> Work:
+    translator, ledger = results.translator, Ledger(results)
+    work = Work(pixel_budget=translator.pixel_budget())
+    for source in group_bands(found.sources, translator.options.bands):
+        with costing_only(source, work.failures):
+            entry = translator.enter(source, open_source(source, translator.options))
+            ledger.enter(entry)
+            work.entries.append(entry)
+    notes = [note for entry in work.entries for note in entry.stack.notes]
+    work.notes = [found.passed_over, *notes[:_NOTES_SHOWN]]
+    if notes[_NOTES_SHOWN:]:
+        work.notes.append(f"... and {len(notes) - _NOTES_SHOWN} more such notes")
+    if results.wants_catalogue and not results.catalogued:
+        work.notes.append('No catalogue is written: it needs pip install ".[science]"')
+    if ledger.outdated:
+        changed = (
+            f"{ledger.out} was made by an earlier sddm_fast, whose defaults have changed since"
         )
-    model, settings = load_model(job.model, device, job.backend, **job.hints), dict(job.settings)
-    if "extractor" in settings:
-        settings["extractor"] = as_extractor(settings["extractor"], device, job.backend)
-    if not model.config.pictures and (job.size or job.crop):
-        raise InputError("--size and --crop are for pictures: physical data keeps its pixel scale")
-    return model, settings, backend
-
-
-def _identity(job: Job, model: Model, settings: dict[str, Any]) -> dict[str, Any]:
-    described = {k: v for k, v in asdict(make_settings(**job.settings)).items() if v is not None}
-    if "extractor" in settings:
-        described["extractor"] = settings["extractor"].fingerprint()
-    if "filters" in settings:
-        described["filters"] = file_digest([Path(settings["filters"])])
-    described.setdefault("precision", default_precision(model, model.device or torch.device("cpu")))
-    run = {"seed": job.seed, "samples": job.samples, "size": job.size, "crop": job.crop}
-    return {"model": model.fingerprint(), **described, **run}
-
-
-def _plan(
-    job: Job, sources: list[Source], worker: Worker, options: ReadOptions, facts: dict[str, Any]
-) -> Work:
-    model, ledger, work = worker.model, worker.ledger, Work(pixel_budget=pixel_budget(worker.model))
-    settings = make_settings(**worker.settings)
-    ledger.open()
-    plans = {}
-    for source in group_bands(sources, job.bands or model.config.bands):
-        try:
-            stack = open_source(source, options)
-            if stack.shape not in plans:
-                plans[stack.shape] = plan_for(model, settings, stack.shape[1:]).outline()
-            # With the outline in it, a change of defaults cannot mix two kinds of result.
-            digest = file_digest(source.paths, (job.key, job.layout, plans[stack.shape]))
-            entry = Entry(source, stack, digest, [])
-        except InputError as error:
-            named = any(str(path) in str(error) for path in source.paths)
-            work.failures.append(str(error) if named else f"{source.paths[0]}: {error}")
-            continue
-        ledger.enter(entry)
-        work.entries.append(entry)
-    work.calls = max((len(plan["timesteps"]) for plan in plans.values()), default=0)
-    if work.entries:
-        facts["plans"] = [
-            {"shape": shape, **plan} for shape, plan in islice(plans.items(), _SHEET_IMAGES)
-        ]
-        ledger.save(**facts)
+        if work.missing:
+            raise InputError(
+                f"{changed}. Its results are kept; the {work.missing} missing images would not "
+                "match them: use another --out"
+            )
+        work.notes.append(f"{changed}. For today's results, use another --out")
+    if work.missing:
+        ledger.save(**_describe(results, work.entries, ledger.record))
     return work
 
 
-def _examples(
-    job: Job, entries: list[Entry], options: ReadOptions
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Sources, each with its result as it was written."""
-    for entry in entries:
-        written = Source(tuple(entry.paths(job.folders[0])), entry.source.names)
-        try:
-            result = open_source(
-                written, replace(options, layout=getattr(entry.stack, "layout", None))
-            )
-        except InputError:
-            continue  # not written, or too large to read back for a thumbnail
-        for index in range(entry.stack.count):
-            yield entry.stack.read(index), result.read(index)
+def _announce(work: Work, translator: Translator) -> None:
+    if work.entries:
+        done = sum(entry.stack.count for entry in work.entries) - work.missing
+        calls = max(len(entry.outline["timesteps"]) for entry in work.entries)
+        say(
+            f"{work.missing} images to translate ({done} done already), "
+            f"{calls} network calls each, {translator.hardware}"
+        )
+    if work.missing and translator.options.pictures:
+        height, width = work.entries[0].sides
+        say(f"Pictures are translated at {min(height, width)} px on the shorter side (--size)")
+    for note in filter(None, work.notes):
+        say(note)
 
 
-def _save_sheet(
-    job: Job, model: Model, entries: list[Entry], labels: tuple[str, str], more: dict[str, Any]
-) -> None:
-    options = ReadOptions(model.config.channels, model.config.pictures)
-    small = [entry for entry in entries if np.prod(entry.stack.shape[1:]) <= 2**20] or entries[:1]
-    if pairs := list(islice(_examples(job, small, options), _SHEET_IMAGES)):
-        rows = dict(zip(labels, zip(*pairs, strict=True), strict=True)) | more
-        save_sheet(job.out / REPORT / "sheet.png", rows, model.config.pictures)
+def _report(worker: Worker, labels: tuple[str, str], more_rows: dict[str, Any]) -> Path:
+    """Returns where to look."""
+    folder = seen = worker.results.job.out / REPORT
+    if worker.examples:
+        from sddm_fast.io.sheets import save_sheet
+
+        indices, *pairs = zip(*worker.examples, strict=True)
+        rows: dict[str, Any] = dict(zip(labels, pairs, strict=True))
+        rows |= {label: [row[index] for index in indices] for label, row in more_rows.items()}
+        seen = own_path(folder / "sheet.png")
+        save_sheet(seen, rows, worker.translator.model.config.pictures)
+    if (trace := worker.trace).sums:
+        content = {"sddm_fast_trace": 1, "pni": trace.pni, "steps": trace.steps()}
+        write_json(own_path(folder / "trace.json"), content)
+        trace.plot(own_path(folder / "trace.png"))
+    return seen
 
 
 def run_job(
@@ -153,53 +161,33 @@ def run_job(
     make_settings(**job.settings)
     with closing(Processes()) as processes, ExitStack() as held:
         first = processes.rank == 0
-        sources = processes.from_first(lambda: _find(job))
-        model, settings, backend = _load(job, processes)
-        config = model.config
-        worker = Worker(job, model, settings, Ledger(job, _identity(job, model, settings)))
-        size = max((job.size or config.size) // worker.scale, 1)
-        options = ReadOptions(
-            config.source_channels, config.pictures, size, job.crop, job.key, job.layout
-        )
-        facts = {
-            "sddm_fast": __version__,
-            "model": job.model,
-            "backend": backend,
-            "device": str(model.device),
-        }
-
+        found = processes.from_first(lambda: _find(job))
+        rank = processes.local_rank if processes.count > 1 else None
+        chosen = hardware.choose(hardware.find_device(job.device, rank), job.backend)
+        model = load_model(job.model, chosen.device, chosen.backend, **job.hints)
+        translator = Translator(model, chosen, job, job.settings)
+        results = Results(job, translator)
         processes.from_first(lambda: held.enter_context(owning(job.out)))
-        work = processes.from_first(lambda: _plan(job, sources, worker, options, facts))
-        missing = sum(len(span) for entry in work.entries for span in entry.missing)
-        if first and work.entries:
-            done = sum(entry.stack.count for entry in work.entries) - missing
-            say(
-                f"{missing} images to translate ({done} done already), "
-                f"{work.calls} network calls each, backend {backend} on {model.device}"
-            )
+        work = processes.from_first(lambda: _plan(found, results))
+        if first:
+            _announce(work, translator)
 
-        began = time.perf_counter()
-        batches = make_batches(work.entries, worker.scale, work.pixel_budget, job.batch_size)
-        with progress_bar("translating", missing / processes.count, shown=first) as advance:
+        began, worker = time.perf_counter(), Worker(results)
+        batches = make_batches(work.entries, work.pixel_budget, job.batch_size)
+        with progress_bar("translating", work.missing / processes.count, shown=first) as advance:
             worker.run(islice(batches, processes.rank, None, processes.count), advance)
         outcomes = processes.gather((worker.failures, worker.translated, worker.trace))
         if not first:
             return []
 
+        failures = work.failures + [line for lines, _, _ in outcomes for line in lines]
         for entry in work.entries:
-            worker.ledger.join(entry, worker.scale, worker.gain(entry.stack))
-        _save_sheet(job, model, work.entries, labels, more_rows or {})
+            with costing_only(entry.source, failures):
+                results.join(entry)
         for _, _, trace in outcomes[1:]:
             worker.trace.merge(trace)
-        if worker.trace.sums:
-            write_json(
-                job.out / REPORT / "trace.json",
-                {"pni": worker.trace.pni, "steps": worker.trace.steps()},
-            )
-            worker.trace.plot(job.out / REPORT / "trace.png")
+        seen = _report(worker, labels, more_rows or {})
         if translated := sum(count for _, count, _ in outcomes):
-            say(
-                f"Translated {translated} images in {time.perf_counter() - began:.1f} s. "
-                f"See {job.out / REPORT / 'sheet.png'}"
-            )
-        return work.failures + [line for failures, _, _ in outcomes for line in failures]
+            seconds = time.perf_counter() - began
+            say(f"Translated {translated} images in {seconds:.1f} s. See {seen}")
+        return list(dict.fromkeys(failures))

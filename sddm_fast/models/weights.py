@@ -2,8 +2,8 @@
 
 import pickle
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import safetensors.torch
@@ -12,22 +12,30 @@ from torch import Tensor
 
 from sddm_fast.errors import InputError, first_line
 from sddm_fast.models.config import UNetConfig
+from sddm_fast.models.hints import Hints  # noqa: F401
 from sddm_fast.models.unet import UNet
 
 Weights = dict[str, Tensor]
 # Our module's name → the format's name for it; three names for separate q, k and v.
 Rename = Callable[[str], str | tuple[str, ...]]
+_VARIANT = r"(?:\.(\w+))?"
+_WEIGHTS_FILE = re.compile(
+    rf"(?:(?:diffusion_)?pytorch_)?model{_VARIANT}(?:-\d+-of-(\d+))?{_VARIANT}\.(safetensors|bin)"
+)
 
 
-@dataclass(frozen=True)
-class Hints:
-    """What a bare checkpoint's weights cannot show."""
+def weights_among(names: Iterable[str]) -> list[str]:
+    """One whole set of weights among a folder's files, all its shards; empty if there is none.
 
-    head_channels: int | None = None
-    heads: int | None = None
-    attention_order: str | None = None  # legacy or new
-    image_size: int | None = None
-    schedule: str | None = None
+    Full precision goes before a variant such as fp16, and safetensors before pickles.
+    """
+    forms = defaultdict(list)
+    for name in sorted(names):
+        if match := _WEIGHTS_FILE.fullmatch(name):
+            variant, shards = match[1] or match[3] or "", int(match[2] or 1)
+            rank = {"": 0, "fp16": 1, "bf16": 2}.get(variant, 3)
+            forms[rank, match[4] == "bin", variant, name[0], shards].append(name)
+    return next((forms[form] for form in sorted(forms) if len(forms[form]) == form[-1]), [])
 
 
 def read_weights(path: Path) -> Weights:

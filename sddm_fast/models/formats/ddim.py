@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 from sddm_fast.models.config import UNetConfig
+from sddm_fast.models.hints import Hints
 from sddm_fast.models.unet import UNet
-from sddm_fast.models.weights import Hints, Weights, build_unet, split_name
+from sddm_fast.models.weights import Weights, build_unet, split_name
 
 MARK = "temb.dense.0.weight"
 _OUTSIDE = {

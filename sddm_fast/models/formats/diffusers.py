@@ -10,7 +10,14 @@ from sddm_fast.io.atomic import read_json, write_json
 from sddm_fast.models.config import Diffusion, Schedule, UNetConfig
 from sddm_fast.models.formats.run import write_weights
 from sddm_fast.models.unet import UNet
-from sddm_fast.models.weights import Weights, build_unet, read_weights, split_name, their_keys
+from sddm_fast.models.weights import (
+    Weights,
+    build_unet,
+    read_weights,
+    split_name,
+    their_keys,
+    weights_among,
+)
 
 WEIGHTS = "diffusion_pytorch_model"
 _OUTSIDE = {
@@ -154,7 +161,9 @@ def convert(
     return build_unet(origin, config, weights, _rename), diffusion
 
 
-def load(folder: Path) -> tuple[UNet, Diffusion]:
+def files_of(folder: Path) -> tuple[Path, Path, list[Path]]:
+    """The network's config, the scheduler's, and the weights."""
+
     def first(*names: str) -> Path:
         for name in names:
             if (folder / name).is_file():
@@ -164,10 +173,18 @@ def load(folder: Path) -> tuple[UNet, Diffusion]:
     if (folder / "vqvae").exists() or (folder / "vae").exists():
         raise InputError(f"{folder} is a latent model, which is not supported")
     config = first("unet/config.json", "config.json")
+    if (kind := read_json(config).get("_class_name", "UNet2DModel")) != "UNet2DModel":
+        raise InputError(f"{config.parent}: _class_name = {kind!r} is not supported")
     scheduler = first("scheduler/scheduler_config.json", "scheduler_config.json")
-    inner = config.parent.relative_to(folder)
-    weights = first(f"{inner / WEIGHTS}.safetensors", f"{inner / WEIGHTS}.bin")
-    return convert(config.parent, read_json(config), read_json(scheduler), read_weights(weights))
+    if not (weights := weights_among(path.name for path in config.parent.iterdir())):
+        raise InputError(f"{config.parent} lacks {WEIGHTS}.safetensors, or one of its shards")
+    return config, scheduler, [config.parent / name for name in weights]
+
+
+def load(folder: Path) -> tuple[UNet, Diffusion]:
+    config, scheduler, shards = files_of(folder)
+    weights = {key: value for shard in shards for key, value in read_weights(shard).items()}
+    return convert(config.parent, read_json(config), read_json(scheduler), weights)
 
 
 def save(folder: Path, unet: UNet, d: Diffusion) -> None:

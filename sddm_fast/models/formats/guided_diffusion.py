@@ -5,8 +5,9 @@ from pathlib import Path
 
 from sddm_fast.errors import InputError
 from sddm_fast.models.config import UNetConfig
+from sddm_fast.models.hints import Hints
 from sddm_fast.models.unet import Attention, UNet
-from sddm_fast.models.weights import Hints, Weights, build_unet, split_name
+from sddm_fast.models.weights import Weights, build_unet, split_name
 
 MARK = "input_blocks.0.0.weight"
 _OUTSIDE = {

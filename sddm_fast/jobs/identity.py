@@ -1,0 +1,62 @@
+"""What a result depends on, as it may be stored: contents, and never a path."""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from sddm_fast.io.find import find_sources
+from sddm_fast.io.images import Stack, file_digest
+from sddm_fast.jobs.companions import COMPANIONS
+from sddm_fast.jobs.translator import Entry, Translator
+from sddm_fast.sampling.settings import Settings
+
+_WORTH_REMEMBERING = 2**24  # bytes; smaller files are simply hashed again
+
+
+def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    defaults = {field.name: field.default for field in fields(Settings)}
+    return {k: v for k, v in settings.items() if k not in defaults or v != defaults[k]}
+
+
+def run_identity(translator: Translator) -> dict[str, Any]:
+    """Everything but the input."""
+    model: Any = translator.model
+    described, handling = translator.settings.given(), translator.handling
+    described |= {kind: True for kind in COMPANIONS if kind in described}
+    if "extractor" in described:
+        described["extractor"] = described["extractor"].fingerprint()
+    if "filters" in described:
+        described["filters"] = file_digest([Path(described["filters"])])
+    for name in {"toward", "away"} & set(described):
+        examples = (file_digest(s.paths) for s in find_sources([Path(described[name])]))
+        described[name] = file_digest([], sorted(examples))
+    if handling.bands == model.config.source_bands:
+        described.pop("bands", None)
+    described.setdefault("precision", model.default_precision(translator.hardware))
+    run = {name: getattr(handling, name) for name in ("seed", "samples", "size", "crop")}
+    identity = {"model": model.fingerprint(), **without_defaults(described), **run}
+    return json.loads(json.dumps(identity))
+
+
+class Digests:
+    """Of inputs. A large file's is kept in the record, for as long as the file stays untouched."""
+
+    def __init__(self, remembered: dict[str, str]) -> None:
+        self.known, self.kept = dict(remembered), dict[str, str]()
+
+    def _of_stack(self, stack: Stack) -> str:
+        name = file_digest([], ([path.name for path in stack.paths], stack.stamp))
+        if sum(path.stat().st_size for path in stack.paths) < _WORTH_REMEMBERING:
+            return file_digest(stack.paths)
+        if name not in self.known:
+            self.known[name] = file_digest(stack.paths)
+            stack.check_unchanged()
+        self.kept[name] = self.known[name]
+        return self.known[name]
+
+    def of(self, entry: Entry, key: str | None, layout: str | None) -> str:
+        """The inputs' digest, a dash, and the plan's."""
+        stacks = [entry.stack, *(partner for partner, _ in entry.partners.values())]
+        inputs = file_digest([], (key, layout, [self._of_stack(stack) for stack in stacks]))
+        return f"{inputs}-{file_digest([], (entry.sides, entry.outline))[:8]}"

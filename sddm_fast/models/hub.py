@@ -1,0 +1,48 @@
+"""Models from the Hugging Face hub."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from sddm_fast.errors import InputError, first_line
+from sddm_fast.models.formats import diffusers
+from sddm_fast.models.weights import weights_among
+
+_PARTS = ("unet", "scheduler", "vae", "text_encoder", "tokenizer")
+_PARTS += ("safety_checker", "feature_extractor")
+
+
+def wanted_files(names: Iterable[str]) -> list[str]:
+    """The configs, and one form of each part's weights. Repositories hold several."""
+    folders = defaultdict(list)
+    for path in map(PurePosixPath, names):
+        folders[str(path.parent)].append(path.name)
+    wanted = []
+    for folder in (".", *_PARTS):
+        files = [name for name in folders[folder] if name.endswith((".json", ".txt"))]
+        if folder != "." or not folders["unet"]:
+            files += weights_among(folders[folder])
+        wanted += [str(PurePosixPath(folder, name)) for name in files]
+    return wanted
+
+
+def download(hub_id: str) -> Path:
+    import huggingface_hub as hub  # slow to import
+
+    cached = None
+    with suppress(OSError, ValueError):  # not there, or not whole
+        cached = Path(hub.snapshot_download(hub_id, local_files_only=True))
+        diffusers.files_of(cached)
+        return cached
+    try:
+        wanted = wanted_files(hub.list_repo_files(hub_id))
+        return Path(hub.snapshot_download(hub_id, allow_patterns=wanted))
+    except Exception as error:
+        if cached:
+            return cached
+        raise InputError(
+            f"model {hub_id} is not a folder here, and the hub did not supply it: "
+            f"{first_line(error)}\n"
+            "Check the name and the connection, or pass a downloaded folder"
+        ) from error
