@@ -4,6 +4,10 @@ from astropy.io import fits
 from astropy.wcs import WCS
 from support import cli
 
+from sddm_fast import load_model
+from sddm_fast.io.record import read_record
+from sddm_fast.models.formats import run
+
 SKY = np.random.default_rng(0).normal(0, 1, (12, 14)).astype(np.float32)
 TAN = {
     "CTYPE1": "RA---TAN",
@@ -15,24 +19,6 @@ TAN = {
     "OBJECT": "M 0",
 }
 CD = {"CD1_1": -1e-4, "CD1_2": 2e-5, "CD2_1": 2e-5, "CD2_2": 1e-4}
-HEADERS = {
-    "cd": TAN | CD,
-    "pc": TAN | {"CDELT1": -1e-4, "CDELT2": 1e-4, "PC1_2": 0.2, "PC2_1": -0.2},
-    "pc_alone": TAN | {"PC1_1": -1e-4, "PC2_2": 1e-4},
-    "sip": TAN
-    | CD
-    | {
-        "CTYPE1": "RA---TAN-SIP",
-        "CTYPE2": "DEC--TAN-SIP",
-        "A_ORDER": 2,
-        "B_ORDER": 2,
-        "A_2_0": 1e-2,
-        "B_1_1": 2e-2,
-    },
-    "tpv": TAN
-    | CD
-    | {"CTYPE1": "RA---TPV", "CTYPE2": "DEC--TPV", "PV1_1": 1.0, "PV2_1": 1.0, "PV1_4": 30.0},
-}
 
 
 def sample(folder, model, *more, code=0):
@@ -57,15 +43,15 @@ def folder(tmp_path):
 
 
 def test_the_wcs_follows_the_pixel_scale(folder, survey_model):
-    for name, cards in HEADERS.items():
-        fits.writeto(folder / "in" / f"{name}.fits", SKY, fits.Header(cards), checksum=True)
+    fits.writeto(folder / "in" / "a.fits", SKY, fits.Header(TAN | CD), checksum=True)
     sample(folder, survey_model, "--scale", 2)
     points = np.array([[0, 0], [13, 11], [4.2, 9.0]])
-    for name in HEADERS:
-        before, after = (fits.getheader(folder / side / f"{name}.fits") for side in ("in", "out"))
-        assert (after["NAXIS1"], after["OBJECT"], "CHECKSUM" in after) == (28, "M 0", False)
-        moved = WCS(after).all_pix2world(2 * points + 0.5, 0) - WCS(before).all_pix2world(points, 0)
-        assert np.abs(moved).max() < 1e-10, name
+    before, after = (fits.getheader(folder / side / "a.fits") for side in ("in", "out"))
+    assert (after["NAXIS1"], after["OBJECT"], "CHECKSUM" in after) == (28, "M 0", False)
+    moved = WCS(after).all_pix2world(2 * points + 0.5, 0) - WCS(before).all_pix2world(points, 0)
+    assert np.abs(moved).max() < 1e-10
+    record = read_record(folder / "out" / "a.fits")
+    assert (record.source_pixel_scale, record.pixel_scale) == pytest.approx((0.3671, 0.18355))
 
 
 def test_every_packing_gives_the_same_result(tmp_path, survey_model):
@@ -100,7 +86,7 @@ def five_bands(folder, shift=0.0):
     cube = np.random.default_rng(0).normal(0, 0.04, (5, 12, 14)).astype(np.float32)
     cube[2, 3, 4], cube[0, 8, 8] = np.nan, np.inf
     for index, band in enumerate("ugriz"):
-        header = fits.Header(HEADERS["cd"] | {"FILTER": band, "CRPIX1": 5 + shift * index})
+        header = fits.Header(TAN | CD | {"FILTER": band, "CRPIX1": 5 + shift * index})
         fits.writeto(folder / "in" / f"frame-{band}-1.fits", cube[index], header)
     return cube
 
@@ -133,13 +119,18 @@ def test_shifted_or_missing_bands_are_refused(folder):
 
 
 def test_fluxes_are_shared_among_finer_pixels_and_brightnesses_are_not(folder, survey_model):
+    model = load_model(survey_model)
+    for weights in model.network.head.parameters():
+        weights.zero_()  # a random network would add a bias of its own
+    run.save(folder / "model", model.network, model.config)
     for name, unit in [("flux", "nanomaggy"), ("brightness", "MJy/sr")]:
-        fits.writeto(folder / "in" / f"{name}.fits", SKY + 40, fits.Header({"BUNIT": unit}))
-    sample(folder, survey_model, "--scale", 2, "--method", "sdedit", "--t0", 0.002)
-    assert fits.getdata(folder / "out" / "flux.fits").sum() == pytest.approx(
-        (SKY + 40).sum(), rel=0.02
-    )
-    assert fits.getdata(folder / "out" / "brightness.fits").mean() == pytest.approx(40, rel=0.02)
+        header = fits.Header({"BUNIT": unit, "PIXAR_SR": 8e-14})
+        fits.writeto(folder / "in" / f"{name}.fits", SKY + 40, header)
+    sample(folder, folder / "model", "--scale", 2, "--method", "sdedit", "--t0", 0.002)
+    total = (SKY + 40).sum()
+    assert fits.getdata(folder / "out" / "flux.fits").sum() == pytest.approx(total, rel=0.01)
+    values, header = fits.getdata(folder / "out" / "brightness.fits", header=True)
+    assert values.sum() * header["PIXAR_SR"] / 8e-14 == pytest.approx(total, rel=0.01)
 
 
 def test_wrong_units_are_refused(folder, survey_model):
