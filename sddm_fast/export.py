@@ -17,22 +17,14 @@ def export(
         bool, option("Our own format in float16, not diffusers'.", None, "--compact")
     ] = False,
 ) -> None:
-    """Write a model as a diffusers pipeline, or as a small folder to share."""
-    import torch
-
-    from sddm_fast.models.formats import diffusers, run
-    from sddm_fast.models.loading import load_model
-    from sddm_fast.models.unet import UNet
-
-    if out.exists() and any(out.iterdir()):
+    """Write a model and its card, as a diffusers pipeline or as a small folder to share."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty: use another --out")
-    loaded = load_model(model)
-    assert isinstance(loaded.network, UNet)
-    if compact:
-        run.save(out, loaded.network, loaded.config, torch.float16)
-    else:
-        diffusers.save(out, loaded.network, loaded.config)
-    say(f"Wrote {out}")
+
+    from sddm_fast.training.exporting import export_model
+
+    export_model(model, out, compact)
+    say(f"Wrote {out}. Add the data's source and a licence to its README.md before you share it")
 
 
 if __name__ == "__main__":

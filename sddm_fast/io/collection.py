@@ -1,59 +1,123 @@
 """All the images under a path, as one numbered sequence."""
 
-import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from statistics import median_low
 
 import numpy as np
 
 from sddm_fast.errors import InputError
-from sddm_fast.io.find import find_sources, group_bands, open_source
+from sddm_fast.io.find import Source, group_bands, open_source, search
 from sddm_fast.io.images import WHOLE, ReadOptions, Stack, Window
-from sddm_fast.io.normalise import fill_holes
+
+_STRAYS = 0.2  # up to this share of images may be of another kind than the rest
+_DEEP_PICTURES = (".png", ".tif", ".tiff", ".pgm", ".jp2")
+
+
+def list_sources(
+    path: Path, bands: Sequence[str] = (), skip: Path | None = None
+) -> tuple[list[Source], list[str]]:
+    """The files in the order of their names, and a line on what was passed over, if any was."""
+    found = search([path], skip)
+    sources = sorted(group_bands(found.sources, bands), key=lambda source: source.name)
+    return sources, [f"{found.passed_over} in {path}"] if found.passed_over else []
+
+
+def typical_side(stacks: Iterable[Stack]) -> int:
+    """The shorter side of the middling image."""
+    sides, counts = zip(*((min(stack.shape[1:]), stack.count) for stack in stacks), strict=True)
+    return int(median_low(np.repeat(sides, counts).tolist()))
+
+
+def _is_deep(stack: Stack) -> bool:
+    """Whether it is a picture file that was opened as measurements."""
+    return not stack.pictures and stack.paths[0].suffix.lower() in _DEEP_PICTURES
 
 
 class Collection:
+    """A file that does not open, or is unlike the rest, is left out and named in `faults`."""
+
     def __init__(
         self,
         path: Path,
         options: ReadOptions,
         bands: tuple[str, ...] = (),
         skip: Path | None = None,
+        sources: list[Source] | None = None,
     ) -> None:
-        sources = group_bands(find_sources([path], skip), bands)
-        sources.sort(key=lambda source: source.name)
-        self.path, self.names = path, [source.name for source in sources]
-        self.stacks = [open_source(source, options) for source in sources]
+        """`sources` are the files to take, if they are known already."""
+        self.path, self.options = path, replace(options, bands=bands)
+        self.sources, self.notes = (sources, []) if sources else list_sources(path, bands, skip)
+        self.faults: dict[Source, str] = {}
+        self.opened: dict[Source, Stack] = {}
+        self._open(self.sources, self.options)
+        self._keep_one_kind()
+        self.stacks = list(self.opened.values())
+        self.notes += [note for stack in self.stacks for note in stack.notes]
         self.ends = np.cumsum([stack.count for stack in self.stacks])
-        first = self.stacks[0]
-        self.pictures, self.channels = first.pictures, max(s.shape[0] for s in self.stacks)
-        self.side = min(min(stack.shape[1:]) for stack in self.stacks)
-        for stack in self.stacks:
-            if stack.pictures != first.pictures:
-                raise InputError(
-                    f"{first.paths[0]} and {stack.paths[0]} mix pictures with physical data"
-                )
-            if stack.shape[0] != first.shape[0] and not self.pictures:
-                raise InputError(
-                    f"{first.paths[0]} has {first.shape[0]} bands but {stack.paths[0]} has "
-                    f"{stack.shape[0]}: every image needs the same"
-                )
+        self.pictures, self.side = self.stacks[0].pictures, typical_side(self.stacks)
+        self.channels = max(stack.shape[0] for stack in self.stacks)
+        self.deep = all(map(_is_deep, self.stacks))
+
+    def _open(self, sources: list[Source], options: ReadOptions) -> None:
+        for source in sources:
+            try:
+                self.opened[source] = open_source(source, options)
+            except InputError as error:
+                self.opened.pop(source, None)
+                self.faults[source] = str(error)
+        if not self.opened:
+            raise InputError(next(iter(self.faults.values())))
+
+    def _keep_one_kind(self) -> None:
+        def images(stacks: Iterable[Stack]) -> Counter[tuple[bool, int]]:
+            counts: Counter[tuple[bool, int]] = Counter()
+            for stack in stacks:
+                counts[kind(stack)] += stack.count
+            return counts
+
+        def kind(stack: Stack) -> tuple[bool, int]:
+            return stack.pictures, 0 if stack.pictures and stack.shape[0] <= 3 else stack.shape[0]
+
+        counts = images(self.opened.values())
+        if len(counts) > 1 and counts[True, 0] > _STRAYS * counts.total():
+            # Among ordinary pictures, a deep grey one is a picture too.
+            deep = [source for source, stack in self.opened.items() if _is_deep(stack)]
+            self._open(deep, replace(self.options, pictures=True))
+            counts = images(self.opened.values())
+        ((usual, count),) = counts.most_common(1)
+        model = next(stack for stack in self.opened.values() if kind(stack) == usual)
+        for source, stack in list(self.opened.items()):
+            if kind(stack) == usual:
+                continue
+            fault = (
+                f"{model.paths[0]} and {stack.paths[0]} mix pictures with physical data"
+                if stack.pictures != model.pictures
+                else f"{model.paths[0]} has {model.shape[0]} bands but {stack.paths[0]} has "
+                f"{stack.shape[0]}: every image needs the same"
+            )
+            if count < (1 - _STRAYS) * counts.total():
+                raise InputError(fault)
+            self.faults[source] = f"{stack.paths[0]} is unlike the rest ({fault})"
+            del self.opened[source]
+
+    def reopened(self, size: int | None, crop: bool = False) -> "Collection":
+        """The same pictures at another size, all with the same channels."""
+        options = replace(self.options, channels=self.channels, pictures=True, size=size, crop=crop)
+        other = Collection(self.path, options, options.bands, sources=list(self.opened))
+        other.sources, other.notes = self.sources, self.notes
+        other.faults |= self.faults
+        return other
 
     def __len__(self) -> int:
         return int(self.ends[-1])
 
-    def locate(self, index: int) -> tuple[Stack, int]:
-        file = int(self.ends.searchsorted(index, side="right"))
-        return self.stacks[file], index - int(self.ends[file]) + self.stacks[file].count
-
     def read(self, index: int, window: Window = WHOLE) -> tuple[np.ndarray, np.ndarray]:
         """The image with its holes filled, and the holes."""
-        stack, inside = self.locate(index)
-        return fill_holes(stack.read(inside, window))
+        from sddm_fast.io.normalise import fill_holes  # imports torch
 
-    def fingerprint(self) -> str:
-        """Cheap at any size: the names, the shapes, and a few of the images."""
-        digest = hashlib.sha256(repr([(s.count, s.shape) for s in self.stacks]).encode())
-        digest.update(repr(self.names if len(self.names) > 1 else "").encode())
-        for index in np.linspace(0, len(self) - 1, 8).astype(int):
-            digest.update(self.read(index, (slice(64), slice(64)))[0].round(4).tobytes())
-        return digest.hexdigest()[:16]
+        file = int(self.ends.searchsorted(index, side="right"))
+        stack = self.stacks[file]
+        return fill_holes(stack.read(index - int(self.ends[file]) + stack.count, window))

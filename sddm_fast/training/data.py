@@ -1,120 +1,162 @@
-"""Training images, read on demand. A batch is a function of the seed and its number alone."""
+"""From the user's paths to examples. Nothing here reads more than headers and a few pictures."""
 
-from dataclasses import dataclass
-
-import numpy as np
-import torch
-from torch import Tensor
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from sddm_fast.errors import InputError
-from sddm_fast.io.collection import Collection
-from sddm_fast.io.images import Window
-from sddm_fast.io.normalise import BICUBIC_REACH, mirrored, upsample_inside
-from sddm_fast.models.config import Diffusion
+from sddm_fast.io.collection import Collection, typical_side
+from sddm_fast.io.find import Source
+from sddm_fast.io.images import ReadOptions, Stack
+from sddm_fast.io.names import by_name, pair_by_name
+from sddm_fast.models.config import Domain
+from sddm_fast.training.arrangement import check_not_side_by_side, check_one_domain
+from sddm_fast.training.examples import Entry, Examples, Half
+from sddm_fast.training.options import TrainOptions
 
-_SEARCH = 4  # a bright crop is sought in a region this many crops wide
-
-
-def pair_up(targets: Collection, sources: Collection) -> int:
-    """Checks that the two match by name and stack index, and returns the scale between them."""
-    if len(targets.names) > 1 or len(sources.names) > 1:
-        lone = sorted(set(targets.names) ^ set(sources.names))
-        if lone:
-            raise InputError(
-                f"{len(lone)} files have no partner of the same name in {targets.path} and "
-                f"{sources.path}, among them {lone[0]}"
-            )
-    scale = max(targets.stacks[0].shape[1] // sources.stacks[0].shape[1], 1)
-    for target, source in zip(targets.stacks, sources.stacks, strict=True):
-        if target.count != source.count:
-            raise InputError(
-                f"{target.paths[0]} holds {target.count} images but {source.paths[0]} holds "
-                f"{source.count}: pairs are matched by index"
-            )
-        if target.shape[1:] != tuple(side * scale for side in source.shape[1:]):
-            raise InputError(
-                f"{target.paths[0]} is {target.shape[1:]} but {source.paths[0]} is "
-                f"{source.shape[1:]}: every target must be the same whole multiple of its source"
-            )
-    return scale
+_FEW_LONE = 0.1  # more files without a partner than this share are a mistake in the command
 
 
 @dataclass
-class Batches(torch.utils.data.Dataset):
-    """Item n is batch n: "target", "known" (1 where it was finite), and "condition" or "label"."""
+class Opener:
+    o: TrainOptions
+    known: Domain | None  # the model that is resumed or fine-tuned
+    resumed: bool
+    largest: int  # the size that pictures are shrunk to, if nothing else says
+    notes: list[str] = field(default_factory=list)
 
-    targets: Collection
-    sources: Collection | None
-    others: Collection | None  # a classifier's second domain
-    model: Diffusion
-    crop: int
-    augment: str
-    batch_size: int
-    seed: int
-    held_out: bool = False
+    def domains(self) -> list[Examples]:
+        """The target's examples, and for a classifier the other domain's."""
+        o, known = self.o, self.known
+        options = ReadOptions(key=o.key, layout=o.layout)
+        if known:
+            options = replace(options, channels=known.channels, pictures=known.pictures)
+        bands = o.bands or (known.bands if known else ())
+        targets = self._open(o.target, options, bands)
+        if o.size and not targets.pictures:
+            raise InputError("--size would change the pixel scale of physical data: use --crop")
+        if o.side_by_side:
+            return [self._halves(targets)]
+        if o.condition:
+            return [self._pairs(*self._with_sources(targets, o.condition))]
+        if targets.pictures and o.side_by_side is None and not self.resumed:
+            check_not_side_by_side(targets)
+        collections = [targets]
+        if o.classify:
+            alike = replace(options, channels=targets.channels, pictures=targets.pictures)
+            collections.append(self._open(o.classify, alike, bands))
+        if targets.pictures:
+            size = self._size(targets.stacks)
+            collections = [collection.reopened(size) for collection in collections]
+        return [Examples(c.path, [_entry((c, s)) for s in c.sources]) for c in collections]
 
-    def share(self, collection: Collection) -> np.ndarray:
-        """The training images, or those held out; with too few, both are all of them."""
-        order = np.random.default_rng(0).permutation(len(collection))
-        count = min(len(order) // 20, 64)
-        return order if count == 0 else order[:count] if self.held_out else order[count:]
+    def _open(self, path: Path, options: ReadOptions, bands: tuple[str, ...]) -> Collection:
+        collection = Collection(path, options, bands, skip=self.o.out)
+        if not self.resumed:
+            check_one_domain(path, [source.name for source in collection.sources])
+        self.notes += collection.notes
+        return collection
 
-    def __post_init__(self) -> None:
-        self.pools = [(c, self.share(c)) for c in (self.targets, self.others) if c is not None]
+    def _with_sources(self, targets: Collection, path: Path) -> tuple[Collection, Collection]:
+        o, paired = self.o, self.known if self.known and self.known.condition_channels else None
+        if path.is_file() and path.samefile(o.target) and o.condition_key in (None, o.key):
+            raise InputError(f"{path} is the target too: name the sources with --condition-key")
+        channels = paired.condition_channels if paired else len(o.condition_bands) or None
+        # Beside ordinary pictures, a deep grey one such as a depth map is a picture too.
+        either = targets.deep and not self.known
+        pictures = None if either else targets.pictures
+        options = ReadOptions(channels, pictures, key=o.condition_key or o.key, layout=o.layout)
+        bands = o.condition_bands or (paired.source_bands if paired else targets.options.bands)
+        try:
+            sources = self._open(path, options, bands)
+        except InputError as error:
+            raise InputError(str(error).replace("--key", "--condition-key")) from error
+        return targets.reopened(None) if either and sources.pictures else targets, sources
 
-    def __getitem__(self, number: int) -> dict[str, Tensor]:
-        rng = np.random.default_rng([self.seed, number, self.held_out])
-        labels = rng.integers(len(self.pools), size=self.batch_size)
-        crops = []
-        for label in labels:
-            collection, pool = self.pools[label]
-            crops.append(self._crop(rng, collection, int(pool[rng.integers(len(pool))])))
-        target, holes, *source = (
-            torch.from_numpy(np.stack(part)) for part in zip(*crops, strict=True)
+    def _size(self, pictures: list[Stack]) -> int:
+        typical = typical_side(pictures)
+        size = self.o.size or (self.known.size if self.known else min(typical, self.largest))
+        small = [stack for stack in pictures if min(stack.shape[1:]) < size]
+        self.notes.append(
+            f"The typical picture's shorter side is {typical} px; all are resized to {size} px"
+            + (f". That enlarges {len(small)}, such as {small[0].paths[0]}" if small else "")
         )
-        batch = {"target": self.model.target.encode(target), "known": (~holes).float()}
-        if source:
-            enlarged = upsample_inside(source[0], self.model.scale)
-            batch["condition"] = self.model.source.encode(enlarged)
-        if self.others is not None:
-            batch["label"] = torch.from_numpy(labels)
-        return batch
+        return size
 
-    def _crop(self, rng: np.random.Generator, targets: Collection, index: int) -> list[np.ndarray]:
-        guide, scale = (targets, 1) if self.sources is None else (self.sources, self.model.scale)
-        side = self.crop // scale
-        sides = guide.locate(index)[0].shape[1:]
-        corner = [int(rng.integers(max(n - _SEARCH * side, 0) + 1)) for n in sides]
-        region, holes = guide.read(index, _window(corner, _SEARCH * side))
+    def _halves(self, pairs: Collection) -> Examples:
+        size = None
+        if pairs.pictures:
+            size = self._size([Half(stack, False, None) for stack in pairs.stacks])
+            pairs = pairs.reopened(None)
+        entries = [_entry((pairs, source)) for source in pairs.sources]
+        for entry in entries:
+            rights = (not self.o.swap, self.o.swap)
+            entry.stacks = tuple(Half(s, right, size) for s in entry.stacks for right in rights)
+        return Examples(pairs.path, entries)
 
-        at = [int(rng.integers(n - side + 1)) for n in region.shape[1:]]
-        if not self.model.pictures and rng.random() < 0.5:
-            # Most of a survey is empty sky, so half the crops hold the brightest of a few pixels.
-            ys, xs = (rng.integers(n, size=64) for n in region.shape[1:])
-            best = region[:, ys, xs].sum(0).argmax()
-            spots = zip((ys[best], xs[best]), region.shape[1:], strict=True)
-            at = [min(max(int(spot - rng.integers(side)), 0), n - side) for spot, n in spots]
-
-        if self.sources is None:
-            parts = [part[:, *_window(at, side)] for part in (region, holes)]
-        else:
-            rows, columns = (
-                mirrored(start, side, n, BICUBIC_REACH)
-                for start, n in zip(at, region.shape[1:], strict=True)
+    def _pairs(self, targets: Collection, sources: Collection) -> Examples:
+        matched, rule = pair_by_name(by_name(targets.sources), by_name(sources.sources))
+        if len(targets.sources) == len(sources.sources) == 1:
+            matched, rule = [(targets.sources[0], sources.sources[0])], []
+        self.notes += rule
+        partners, taken = dict(matched), {source for _, source in matched}
+        lone = [s for s in targets.sources if s not in partners]
+        lone += [s for s in sources.sources if s not in taken]
+        if not matched or (len(lone) > _FEW_LONE * len(matched) and not self.resumed):
+            raise InputError(
+                f"{len(lone)} files have no partner of the same name in {targets.path} and "
+                f"{sources.path}, among them {lone[0].name}"
             )
-            origin = [(a + b) * scale for a, b in zip(corner, at, strict=True)]
-            parts = [
-                *targets.read(index, _window(origin, self.crop)),
-                region.take(rows, 1).take(columns, 2),
-            ]
-        flips = rng.random(3) < 0.5
-        if self.augment != "none" and flips[0]:
-            parts = [part[..., ::-1] for part in parts]
-        if self.augment == "turns":
-            parts = [part[:, ::-1] if flips[1] else part for part in parts]
-            parts = [part.swapaxes(1, 2) if flips[2] else part for part in parts]
-        return parts
+
+        def entries(targets: Collection, sources: Collection) -> list[Entry]:
+            ordered = (target for target in targets.sources if target in partners)
+            return [_entry((targets, t), (sources, partners[t])) for t in ordered]
+
+        found = entries(targets, sources)
+        if targets.pictures and (whole := [entry.stacks for entry in found if entry.stacks]):
+            ratios = Counter(round(min(t.shape[1:]) / min(s.shape[1:])) for t, s in whole)
+            scale = max(ratios.most_common(1)[0][0], 1)
+            size = max(self._size([target for target, _ in whole]) // scale, 1) * scale
+            # Shrinking both keeps their ratio only if it leaves whole pixels, as a square does.
+            for square in (scale > 1 and size != targets.side, True):
+                sized = entries(
+                    targets.reopened(size, square), sources.reopened(size // scale, square)
+                )
+                if all(has_scale(entry.stacks, scale) for entry in sized if entry.stacks):
+                    break
+            pairs = zip(found, sized, strict=True)
+            found = [_misshapen(original) or entry for original, entry in pairs]
+        left = [Entry(s.name, fault=f"{s.paths[0]} has no partner of its name") for s in lone]
+        return Examples(targets.path, found + left)
 
 
-def _window(corner: list[int], side: int) -> Window:
-    return slice(corner[0], corner[0] + side), slice(corner[1], corner[1] + side)
+def has_scale(pair: tuple[Stack, ...], scale: int) -> bool:
+    return pair[0].shape[1:] == tuple(side * scale for side in pair[1].shape[1:])
+
+
+def _misshapen(entry: Entry) -> Entry | None:
+    """The entry left out, if its two pictures cannot show the same view."""
+    if not entry.stacks:
+        return None
+    target, source = entry.stacks
+    (h, w), (other_h, other_w) = target.shape[1:], source.shape[1:]
+    if abs(h / w / (other_h / other_w) - 1) <= 0.02 + 1 / min(h, w, other_h, other_w):
+        return None
+    fault = f"{target.paths[0]} is {w}x{h}, but {source.paths[0]} is {other_w}x{other_h}"
+    return Entry(entry.name, fault=f"{fault}: a pair needs one shape")
+
+
+def _entry(*files: tuple[Collection, Source]) -> Entry:
+    name = files[0][1].name
+    for collection, source in files:
+        if source in collection.faults:
+            return Entry(name, fault=collection.faults[source])
+    first, *others = stacks = tuple(collection.opened[source] for collection, source in files)
+    for other in others:
+        if other.count != first.count:
+            return Entry(
+                name,
+                fault=f"{first.paths[0]} holds {first.count} images but {other.paths[0]} holds "
+                f"{other.count}: pairs are matched by index",
+            )
+    return Entry(name, first.count, stacks)

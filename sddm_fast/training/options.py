@@ -1,71 +1,100 @@
 """What a user may set for a training run. None means "suit the data and the device"."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from sddm_fast.errors import InputError
+from sddm_fast.options import (
+    REQUIRED,
+    backend_option,
+    bands_option,
+    check_options,
+    device_option,
+    key_option,
+    layout_option,
+    option,
+)
 
-_CHOICES = {
-    "preset": ("tiny", "small", "base", "s2c"),
-    "prediction": ("epsilon", "v"),
-    "schedule": ("linear", "cosine"),
-    "augment": ("none", "flip", "turns"),
-    "precision": ("float32", "bfloat16", "float16"),
-}
-_COUNTS = ("steps", "batch_size", "accumulate", "save_every", "size", "crop", "scale")
+PAIRS, MODEL, FIT, DATA = "Pairs", "Model", "Optimisation", "Data"
 
 
 @dataclass(frozen=True)
 class TrainOptions:
-    target: Path
-    out: Path
-    condition: Path | None = None
-    classify: Path | None = None
-    init: str | None = None
-    preview: Path | None = None
-    preset: str | None = None
-    steps: int | None = None
-    batch_size: int | None = None
-    accumulate: int = 1
-    learning_rate: float | None = None
-    ema: float = 0.9995
-    moment_loss: float = 0.0
-    seed: int = 0
-    save_every: int | None = None
-    prediction: str | None = None
-    residual: bool | None = None
-    schedule: str | None = None
-    augment: str | None = None
-    size: int | None = None
-    crop: int | None = None
-    scale: int | None = None
-    bands: tuple[str, ...] = ()
-    key: str | None = None
-    condition_key: str | None = None
-    layout: str | None = None
-    precision: str | None = None
-    device: str = "auto"
-    backend: str = "auto"
+    target: Path = option(
+        "The images to learn: a folder or a stack.", default=REQUIRED, argument=True
+    )
+    out: Path = option("The run folder. Repeat the command to resume it.", default=REQUIRED)
+    condition: Path | None = option("Sources, by name or index: trains a paired model.", PAIRS)
+    side_by_side: bool | None = option("Each picture is a pair: source | target.", PAIRS)
+    swap: bool = option("With --side-by-side: target | source.", PAIRS, False)
+    condition_bands: tuple[str, ...] = bands_option("The sources', if they differ from --bands.")
+    condition_key: str | None = option("--key for the sources.", DATA)
+    classify: Path | None = option("A second domain: trains EGSDE's extractor instead.")
+    preview: Path | None = option("Sources to translate at each save.")
+    log_with: str | None = option("tensorboard or wandb.", choices=("tensorboard", "wandb"))
+
+    init: str | None = option("Fine-tune this model.", MODEL)
+    preset: str | None = option(
+        "tiny, small, base or s2c.", MODEL, choices=("tiny", "small", "base", "s2c")
+    )
+    prediction: str | None = option("epsilon or v.", MODEL, choices=("epsilon", "v"))
+    residual: bool | None = option("Model the target minus the condition.", MODEL)
+    schedule: str | None = option("linear or cosine.", MODEL, choices=("linear", "cosine"))
+
+    steps: int | None = option("Optimiser steps.", FIT, least=1, most=10**9)
+    batch_size: int | None = option("Images a batch, in each process.", FIT, least=1, most=4096)
+    accumulate: int = option("Batches a step (1).", FIT, 1, least=1, most=4096)
+    learning_rate: float | None = option("AdamW's, at its peak.", FIT, positive=True)
+    ema: float = option("The weight average's final decay (0.9995).", FIT, 0.9995, least=0)
+    moment_loss: float = option("Weight of the block-moment loss (0).", FIT, 0.0, least=0)
+    seed: int = option("Fixes the whole run (0).", FIT, 0, least=0, most=2**64 - 1)
+    save_every: int | None = option("Steps between checkpoints.", FIT, least=1)
+
+    augment: str | None = option(
+        "none, flip (for photos) or turns (for the sky).", DATA, choices=("none", "flip", "turns")
+    )
+    size: int | None = option("Resize pictures' shorter side to this.", DATA, least=2, most=4096)
+    crop: int | None = option("The side of a training crop.", DATA, least=2)
+    scale: int | None = option(
+        "Unpaired: how many times coarser sources will be.", DATA, least=1, most=64
+    )
+    bands: tuple[str, ...] = bands_option()
+    key: str | None = key_option()
+    layout: str | None = layout_option()
+
+    precision: str | None = option(
+        "float32, bfloat16 or float16.", "Hardware", choices=("float32", "bfloat16", "float16")
+    )
+    device: str = device_option()
+    backend: str = backend_option()
+
+    @property
+    def paired(self) -> bool:
+        return bool(self.condition or self.side_by_side)
 
     def __post_init__(self) -> None:
-        for name, allowed in _CHOICES.items():
-            if getattr(self, name) not in (None, *allowed):
-                raise InputError(f"--{name} must be one of {', '.join(allowed)}")
-        for name in (*_COUNTS, "learning_rate"):
-            if getattr(self, name) is not None and not 0 < getattr(self, name) < math.inf:
-                raise InputError(f"--{name.replace('_', '-')} must be positive")
-        if not 0 <= self.ema < 1 or not self.moment_loss >= 0 or self.seed < 0:
-            raise InputError(
-                "--ema must be from 0 to below 1; --moment-loss and --seed not negative"
-            )
-        if self.classify and (self.condition or self.init):
-            raise InputError("--classify trains a new extractor: drop --condition and --init")
-        if self.init and (
-            self.preset or self.prediction or self.schedule or self.residual is not None
-        ):
-            raise InputError("--init brings its own architecture, prediction and schedule")
-        if self.condition and self.scale:
-            raise InputError("a paired model takes its scale from the pairs: drop --scale")
-        if self.residual and not self.condition:
-            raise InputError("--residual needs --condition")
+        check_options(self)
+        designed = self.preset or self.prediction or self.schedule or self.residual is not None
+        repeated = any(len(set(names)) < len(names) for names in (self.bands, self.condition_bands))
+        for message, wrong in {
+            "--ema must be below 1": self.ema >= 1,
+            "--bands and --condition-bands name each band once": repeated,
+            "--side-by-side pictures hold their own sources: drop --condition": self.side_by_side
+            and self.condition,
+            "--swap needs --side-by-side": self.swap and not self.side_by_side,
+            "--condition-bands and --condition-key need --condition": not self.condition
+            and (self.condition_bands or self.condition_key),
+            "--classify trains a new extractor: drop --condition, --side-by-side and --init": (
+                self.classify and (self.paired or self.init)
+            ),
+            "--classify takes no --preview, --moment-loss, --prediction or --scale": (
+                self.classify
+                and (self.preview or self.moment_loss or self.prediction or self.scale)
+            ),
+            "--init brings its own architecture, prediction and schedule": self.init and designed,
+            "a paired model takes its scale from the pairs: drop --scale": self.paired
+            and self.scale,
+            "--residual needs --condition": self.residual and not self.paired,
+        }.items():
+            if wrong:
+                raise InputError(message)

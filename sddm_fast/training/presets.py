@@ -1,8 +1,10 @@
 """Networks and the training settings that suit them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from sddm_fast.models.config import UNetConfig
+from sddm_fast.models.trainable import Design
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,11 @@ class Preset:
     prediction: str = "v"
     schedule: str = "cosine"
     residual: bool = True
+
+    def design(self, **choices: Any) -> Design:
+        """`choices` are the user's, with None where there is none."""
+        given = {name: value for name, value in choices.items() if value is not None}
+        return Design(self.unet, self.prediction, self.schedule, self.residual)._replace(**given)
 
 
 PRESETS = {
@@ -86,6 +93,4 @@ FINE_TUNING_STEPS, FINE_TUNING_RATE = 2000, 5e-5
 
 
 def preset_for(pictures: bool, on_gpu: bool) -> str:
-    if on_gpu:
-        return "base"
-    return "small" if pictures else "tiny"
+    return "base" if on_gpu else "small" if pictures else "tiny"

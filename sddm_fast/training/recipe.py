@@ -3,189 +3,203 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import nn
 
 from sddm_fast.errors import InputError
-from sddm_fast.io.collection import Collection
-from sddm_fast.io.images import ReadOptions
-from sddm_fast.io.normalise import Stretch, fit_source_stretch, fit_stretch
-from sddm_fast.models.config import Diffusion, Schedule
-from sddm_fast.models.loading import load_model
-from sddm_fast.models.model import Model
-from sddm_fast.models.unet import UNet
-from sddm_fast.training.data import Batches, pair_up
+from sddm_fast.io.own import shareable
+from sddm_fast.models.config import Domain
+from sddm_fast.models.trainable import Trainable
+from sddm_fast.training import released, screening
+from sddm_fast.training.alignment import check_pairs, reproject_pairs, whole_scale
+from sddm_fast.training.batches import Batches
+from sddm_fast.training.data import Opener
+from sddm_fast.training.domain import fit_domain
+from sddm_fast.training.examples import Examples
 from sddm_fast.training.options import TrainOptions
-from sddm_fast.training.presets import (
-    FINE_TUNING_RATE,
-    FINE_TUNING_STEPS,
-    PRESETS,
-    Preset,
-    preset_for,
-)
+from sddm_fast.training.presets import FINE_TUNING_RATE, FINE_TUNING_STEPS, PRESETS, preset_for
+from sddm_fast.training.randomness import drawing_from
+from sddm_fast.training.state import Begun, Settings, read_begun
 
-_FIT_IMAGES, _FIT_SIDE = 256, 128  # what the normalisation is fitted on
+REPROJECTED = ".reprojected"  # in the run folder, until the run is finished
 
 
 @dataclass(frozen=True)
 class Recipe:
-    unet: UNet
-    model: Diffusion
+    model: Trainable
+    settings: Settings
     batches: Batches
     steps: int
-    learning_rate: float
+    notes: list[str]
+    begun: Begun | None
+
+    @property
+    def faults(self) -> list[str]:
+        return [fault for examples in self.batches.domains for fault in examples.faults()]
 
 
-def _open(path: Path, o: TrainOptions, options: ReadOptions) -> Collection:
-    return Collection(path, options, o.bands, skip=o.out)
-
-
-def _open_data(
-    o: TrainOptions, init: Model | None, on_gpu: bool
-) -> tuple[Preset, Collection, Collection | None, Collection | None]:
-    known = init.config if init else None
-    options = ReadOptions(key=o.key, layout=o.layout)
-    if known:
-        options = replace(options, channels=known.channels, pictures=known.pictures)
-    targets = _open(o.target, o, options)
-    preset = PRESETS[o.preset or preset_for(targets.pictures, on_gpu)]
-    options = replace(options, channels=targets.channels, pictures=targets.pictures)
-    sources, paired = None, replace(options, channels=None, key=o.condition_key or o.key)
-    if o.condition:
-        sources = _open(o.condition, o, paired)
-    if targets.pictures:
-        size = o.size or (known.size if known else min(targets.side, preset.size))
-        if sources is not None:
-            scale = max(round(targets.side / sources.side), 1)
-            # Shrinking both by the same factor keeps the pairs' scale, if it leaves whole pixels.
-            size = max(size // scale, 1) * scale
-            square = scale > 1 and size != targets.side
-            options = replace(options, crop=square)
-            paired = replace(paired, channels=sources.channels, size=size // scale, crop=square)
-            sources = _open(sources.path, o, paired)
-        options = replace(options, size=size)
-        targets = _open(o.target, o, options)
-    elif o.size:
-        raise InputError("--size would change the pixel scale of physical data: use --crop")
-    return preset, targets, sources, _open(o.classify, o, options) if o.classify else None
-
-
-def _samples(collection: Collection, scale: int = 1) -> list[np.ndarray]:
-    """The middles of evenly spread images; with `scale`, of the same sky in finer pixels."""
-    images = []
-    for index in np.unique(np.linspace(0, len(collection) - 1, _FIT_IMAGES).astype(int)):
-        starts = (
-            max(n // scale - _FIT_SIDE, 0) // 2 * scale
-            for n in collection.locate(index)[0].shape[1:]
-        )
-        rows, columns = (slice(start, start + _FIT_SIDE * scale) for start in starts)
-        images.append(collection.read(index, (rows, columns))[0])
-    return images
-
-
-def _describe(
-    o: TrainOptions,
-    preset: Preset,
-    init: Model | None,
-    targets: Collection,
-    sources: Collection | None,
-) -> Diffusion:
-    scale = (o.scale or 1) if sources is None else pair_up(targets, sources)
-    samples = _samples(targets, 1 if sources is None else scale)
-    if init is not None:
-        model = replace(init.config, learned_variance=False, bands=o.bands or init.config.bands)
-        if model.condition_channels and (
-            sources is None or (sources.channels, scale) != (model.condition_channels, model.scale)
-        ):
-            raise InputError(
-                f"{o.init} is a paired model: give --condition with its bands and scale"
-            )
-        model = replace(
-            model, size=targets.side, scale=scale if o.scale or sources else model.scale
-        )
-    else:
-        alike = sources is not None and sources.channels == targets.channels
-        if o.residual and not alike:
-            raise InputError("--residual needs a condition with the target's bands")
-        model = Diffusion(
-            channels=targets.channels,
-            size=targets.side if targets.pictures else min(targets.side, _FIT_SIDE),
-            schedule=Schedule(o.schedule or preset.schedule),
-            prediction=o.prediction or preset.prediction,
-            bands=o.bands,
-            scale=scale,
-            residual=alike and (preset.residual if o.residual is None else o.residual),
-        )
-        if not targets.pictures:
-            stretch = fit_stretch(samples)
-            model = replace(model, clip=None, target=stretch, source=stretch)
-    model.target.check(str(targets.path), samples[0])
-    if sources is not None and not model.condition_channels:
-        model = replace(model, condition_channels=sources.channels)
-        if isinstance(model.target, Stretch):
-            model = replace(
-                model, source=fit_source_stretch(_samples(sources), samples, model.target)
-            )
-    if o.bands and len(o.bands) != model.source_channels:
-        raise InputError(
-            f"--bands names {len(o.bands)} bands, but the data has {model.source_channels}"
-        )
-    return model
-
-
-def _adapted(init: UNet, model: Diffusion) -> UNet:
-    """`init` with room for a condition, and without the variance head, which we do not train."""
-    if not init.config.decoder:
-        raise InputError("--init needs a diffusion model, not a feature extractor")
-    inputs = model.channels + model.condition_channels
-    unet, state = (
-        UNet(replace(init.config, in_channels=inputs, out_channels=model.channels)),
-        init.state_dict(),
+def _refusal(out: Path, what: str, how: str = "") -> InputError:
+    return InputError(
+        f"{out} was started with another {what}{f' ({how})' * bool(how)}: repeat that command to "
+        f"resume it, or pass --init {out} with another --out"
     )
-    stem = state["stem.conv.weight"]
-    state["stem.conv.weight"] = nn.functional.pad(stem, (0, 0, 0, 0, 0, inputs - stem.shape[1]))
-    for key in ("head.conv.weight", "head.conv.bias"):
-        state[key] = state[key][: model.channels]
-    unet.load_state_dict(state)
-    return unet
 
 
-def make_recipe(o: TrainOptions, on_gpu: bool) -> Recipe:
-    init = load_model(o.init) if o.init else None
-    if init is not None and not o.bands:
-        o = replace(o, bands=init.config.bands)
-    preset, targets, sources, others = _open_data(o, init, on_gpu)
-    model = _describe(o, preset, init, targets, sources)
-    torch.manual_seed(o.seed)
-    if init is not None:
-        assert isinstance(init.network, UNet)
-        unet = _adapted(init.network, model)
-        preset = replace(preset, steps=FINE_TUNING_STEPS, learning_rate=FINE_TUNING_RATE)
-    else:
-        config = replace(
-            preset.unet,
-            in_channels=model.channels + model.condition_channels,
-            out_channels=model.channels,
-        )
-        if others is not None:
-            config = replace(config, decoder=False, out_channels=2)
-        if not o.preset and not model.pictures:
-            # With nothing that sees the whole crop, a stamp or field of any size works.
-            config = replace(config, groups=0, attention=(), middle_attention=False)
-        unet = UNet(config)
-        unet.start_as_identity()
+def make_recipe(o: TrainOptions, on_gpu: bool, processes: int = 1) -> Recipe:
+    """A run that has begun keeps all that was fitted or left to a default then."""
+    begun = read_begun(o.out) or released.read_begun(o, processes)
+    return _resumed(o, begun, processes) if begun else _fresh(o, on_gpu, processes)
 
-    side = min(c.side for c in (targets, others) if c is not None)
-    whole = model.pictures or (init is not None and unet.config.groups > 0)
-    crop = min(o.crop or (model.size if whole else preset.crop), side)
-    crop -= crop % model.scale if sources is not None else 0
-    if crop < 2:
+
+def _align(o: TrainOptions, examples: Examples, reprojected: bool) -> None:
+    if reprojected:
+        reproject_pairs(examples, o.out / REPROJECTED)
+    elif examples.paired:
+        examples.scale = whole_scale(examples)
+    screening.check_enough(examples)
+
+
+def _fresh(o: TrainOptions, on_gpu: bool, processes: int) -> Recipe:
+    init = Trainable.load(o.init) if o.init else None
+    known = init.domain if init else None
+    opener = Opener(o, known, False, PRESETS[o.preset or preset_for(True, on_gpu)].size)
+    domains, reprojected = opener.domains(), False
+    units = [known and known.target, known.source if known and known.condition_channels else None]
+    for examples in domains:
+        screening.take_digests(examples)
+        screening.check_enough(examples)
+        reprojected = examples.paired and check_pairs(examples)
+        screening.screen(examples, units[: 1 + examples.paired])
+        screening.check_enough(examples)
+        _align(o, examples, reprojected)
+
+    domain = fit_domain(o, domains[0], known, opener.notes)
+    name = o.preset or preset_for(domain.pictures, on_gpu)
+    preset, model = PRESETS[name], init.adapted(domain) if init else _new_model(o, name, domain)
+    whole = domain.pictures or (init is not None and model.has_norms)
+    settings = Settings(
+        preset=None if init else name,
+        init=shareable(o.init) if o.init else None,
+        init_digest=init.digest() if init else None,
+        batch_size=o.batch_size or preset.batch_size,
+        accumulate=o.accumulate,
+        processes=processes,
+        crop=_crop(o.crop or (domain.size if whole else preset.crop), domains),
+        augment=o.augment or ("flip" if domain.pictures else "turns"),
+        learning_rate=o.learning_rate or (FINE_TUNING_RATE if init else preset.learning_rate),
+        ema=o.ema,
+        moment_loss=o.moment_loss,
+        seed=o.seed,
+        reading=_reading(o),
+        reprojected=reprojected,
+    )
+    return _recipe(o, model, settings, domains, opener.notes, None)
+
+
+def _new_model(o: TrainOptions, preset: str, domain: Domain) -> Trainable:
+    design = PRESETS[preset].design(
+        prediction=o.prediction, schedule=o.schedule, residual=o.residual
+    )
+    if o.residual and domain.condition_channels != domain.channels:
+        raise InputError("--residual needs a condition with the target's bands")
+    if not o.preset and not domain.pictures:
+        design = design.local()
+    with drawing_from(torch.Generator().manual_seed(o.seed).get_state()):
+        return Trainable.new(design, domain, classes=2 if o.classify else 0)
+
+
+def _crop(wanted: int, domains: list[Examples]) -> int:
+    crop = min(wanted, *(examples.side for examples in domains))
+    if (crop := crop - crop % domains[0].scale) < 2:
         raise InputError("the images, or --crop, are too small to train on")
-    augment = o.augment or ("flip" if model.pictures else "turns")
-    batches = Batches(
-        targets, sources, others, model, crop, augment, o.batch_size or preset.batch_size, o.seed
+    return crop
+
+
+def _reading(o: TrainOptions) -> list:
+    """The options that pick other images out of the same files."""
+    return [
+        o.key,
+        o.condition_key or (o.key if o.condition else None),
+        bool(o.side_by_side),
+        o.swap,
+    ]
+
+
+def _resumed(o: TrainOptions, begun: Begun, processes: int) -> Recipe:
+    model, was = begun.model, begun.settings
+    known = model.domain
+    if (o.paired, bool(o.classify)) != (known.condition_channels > 0, model.classifies):
+        raise _refusal(o.out, "--condition, --side-by-side or --classify")
+    size = o.size and max(o.size // (step := int(known.scale) if o.paired else 1), 1) * step
+    given = {"size": size, "scale": o.scale, "bands": o.bands, "condition bands": o.condition_bands}
+    stored = [known.size, known.scale, known.bands, known.source_bands]
+    for name, (value, before) in {
+        **dict(zip(given, zip(given.values(), stored, strict=True), strict=True)),
+        **{name: (getattr(o, name), before) for name, before in model.choices.items()},
+        "preset": (o.preset, was.preset),
+        "--init": (o.init and _init_name(o.init, was), was.init),
+        "augmentation": (o.augment, was.augment),
+        "learning rate": (o.learning_rate, was.learning_rate),
+        "EMA": (o.ema, was.ema),
+        "moment loss": (o.moment_loss, was.moment_loss),
+        "seed": (o.seed, was.seed),
+        "--key, --condition-key, --side-by-side or --swap": (
+            _reading(o),
+            was.reading or _reading(o),
+        ),
+    }.items():
+        if value not in (None, ()) and value != before:
+            raise _refusal(o.out, name, str(before) * isinstance(before, int | float | str))
+
+    opener = Opener(o, known, True, known.size)
+    domains = opener.domains()
+    for examples in domains:
+        screening.take_digests(examples)
+    if begun.data is None:
+        difference = released.recognise(begun, domains)
+    else:
+        differences = map(screening.recognise, domains, begun.data)
+        difference = next(filter(None, differences), None)
+    if difference:
+        raise _refusal(o.out, "data set", difference)
+    for examples in domains:
+        _align(o, examples, was.reprojected)
+    if o.crop and _crop(o.crop, domains) != was.crop:
+        raise _refusal(o.out, "crop", str(was.crop))
+    settings = replace(_batching(o, was, processes), reading=_reading(o))
+    return _recipe(o, model, settings, domains, opener.notes, begun)
+
+
+def _init_name(init: str, was: Settings) -> str | None:
+    """The run's name for that model. The run holds its weights, so it need not be there still."""
+    try:
+        if was.init_digest:
+            return was.init if Trainable.load(init).digest() == was.init_digest else f"{init} today"
+    except InputError:
+        pass
+    return shareable(init)
+
+
+def _batching(o: TrainOptions, was: Settings, processes: int) -> Settings:
+    """The same images a step, on any number of processes that can share its batches."""
+    now = replace(
+        was, batch_size=o.batch_size or was.batch_size, accumulate=o.accumulate, processes=processes
     )
-    return Recipe(
-        unet, model, batches, o.steps or preset.steps, o.learning_rate or preset.learning_rate
-    )
+    if now.batch_size * now.batches == was.batch_size * was.batches:
+        return now
+    if replace(now, processes=was.processes) == was and not was.batches % processes:
+        return was
+    how = f"{was.batch_size}, {was.accumulate} times a step, in {was.processes} processes"
+    raise _refusal(o.out, "batch size", how)
+
+
+def _recipe(
+    o: TrainOptions,
+    model: Trainable,
+    s: Settings,
+    domains: list[Examples],
+    notes: list[str],
+    begun: Begun | None,
+) -> Recipe:
+    batches = Batches(domains, model.domain, s.crop, s.augment, s.batch_size, s.seed)
+    steps = o.steps or (PRESETS[s.preset].steps if s.preset else FINE_TUNING_STEPS)
+    return Recipe(model, s, batches, steps, list(dict.fromkeys(notes)), begun)

@@ -1,86 +1,136 @@
 """All that a run needs to go on exactly where it stopped, in one file."""
 
-import copy
 import json
+import uuid
+import zlib
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from torch import Tensor
 
 from sddm_fast.errors import InputError
 from sddm_fast.io.atomic import check_version
 from sddm_fast.io.images import reading
 from sddm_fast.models.formats import run
-from sddm_fast.models.unet import UNet
+from sddm_fast.models.trainable import Trainable
 from sddm_fast.models.weights import read_weights
+from sddm_fast.training.optimiser import AdamW
 
-VERSION = 1
+VERSION = 2
 FILE = "state.safetensors"
+_KEY = "sddm_fast_state"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What stays the same through a run, beside its model and its data."""
+
+    preset: str | None  # None if it fine-tunes
+    init: str | None
+    init_digest: str | None
+    batch_size: int
+    accumulate: int
+    processes: int
+    crop: int
+    augment: str
+    learning_rate: float
+    ema: float
+    moment_loss: float
+    seed: int
+    reading: list
+    reprojected: bool
+    name: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # for W&B
+
+    @property
+    def batches(self) -> int:
+        """A step's, over all processes."""
+        return self.accumulate * self.processes
+
+
+@dataclass(frozen=True)
+class Begun:
+    """What a checkpoint says of its run."""
+
+    model: Trainable  # without its weights
+    settings: Settings
+    data: list[dict[str, Any]] | None  # a manifest for each domain; version 1 had none
+    fingerprints: list[str] = field(default_factory=list)  # version 1's
+
+
+def read_progress(folder: Path) -> dict[str, Any] | None:
+    if not (path := folder / FILE).exists():
+        return None
+    with reading(path), safe_open(path, "pt") as file:
+        if _KEY not in (file.metadata() or {}):
+            raise InputError(f"{path} is not a run of ours, and this would overwrite it")
+        progress = json.loads(file.metadata()[_KEY])
+        if progress["version"] != 1:
+            check_version(path, progress["version"], VERSION)
+    return progress
+
+
+def read_begun(folder: Path) -> Begun | None:
+    progress, path = read_progress(folder), folder / FILE
+    if not progress or progress["version"] == 1:
+        return None
+    with reading(path), safe_open(path, "pt") as file:
+        data = json.loads(zlib.decompress(file.get_tensor("data").numpy().tobytes()))
+        model = Trainable.described(progress["model"], path)
+        return Begun(model, Settings(**progress["settings"]), data)
 
 
 class State:
     def __init__(
-        self, unet: UNet, optimizer: torch.optim.Optimizer, scaler: Any, identity: dict[str, Any]
+        self, model: Trainable, settings: Settings, data: list[dict[str, Any]], scaler: Any
     ) -> None:
-        """`identity` is whatever must be the same for a command to count as a repeat."""
-        self.unet, self.optimizer, self.scaler = unet, optimizer, scaler
-        self.identity = json.loads(json.dumps(identity))
-        self.average = copy.deepcopy(unet).eval().requires_grad_(False)
+        self.model, self.settings, self.scaler = model, settings, scaler
+        self.average, self.optimiser = model.frozen_copy(), AdamW(model.weights)
+        self.weights = list(self.average.parameters()), list(model.parameters())
+        # A tensor, since a long list of files would not fit in the header.
+        packed = bytearray(zlib.compress(json.dumps(data).encode()))
+        self.data = torch.frombuffer(packed, dtype=torch.uint8)
         self.step = 0
         self.history: list[dict[str, float]] = []
 
     @torch.no_grad()
-    def update_average(self, most_decay: float) -> None:
+    def update_average(self) -> None:
         # With the warm-up, the average never holds much of the random start.
-        decay = min(most_decay, self.step / (self.step + 9))
-        torch._foreach_lerp_(
-            list(self.average.parameters()), list(self.unet.parameters()), 1 - decay
-        )
+        decay = min(self.settings.ema, self.step / (self.step + 9))
+        torch._foreach_lerp_(*self.weights, 1 - decay)
 
+    def _tensors(self) -> dict[str, Tensor]:
+        parts = {
+            "unet": self.model.weights,
+            "average": self.average.weights,
+            "adam": self.optimiser.moments,
+        }
+        return {f"{part}/{k}": v for part, tensors in parts.items() for k, v in tensors.items()}
+
+    @torch.no_grad()
     def is_finite(self) -> bool:
-        return all(bool(parameter.isfinite().all()) for parameter in self.unet.parameters())
+        return bool(torch.stack([x.sum() for x in self._tensors().values()]).isfinite().all())
 
     def save(self, folder: Path) -> None:
-        tensors = {f"unet/{k}": v for k, v in self.unet.state_dict().items()}
-        tensors |= {f"average/{k}": v for k, v in self.average.state_dict().items()}
-        for name, parameter in self.unet.named_parameters():
-            tensors |= {f"adam/{name}/{k}": v for k, v in self.optimizer.state[parameter].items()}
         progress = {
             "version": VERSION,
             "step": self.step,
+            "model": self.model.description,
+            "settings": asdict(self.settings),
+            "scaler": self.scaler.state_dict(),
             "history": self.history,
-            "identity": self.identity,
-            "scaler": self.scaler and self.scaler.state_dict(),
         }
-        run.write_weights(folder / FILE, tensors, {"sddm_fast_state": json.dumps(progress)})
+        tensors = self._tensors() | {"data": self.data}
+        run.write_weights(folder / FILE, tensors, {_KEY: json.dumps(progress)})
 
     def restore(self, folder: Path) -> None:
-        path = folder / FILE
-        with reading(path), safe_open(path, "pt") as file:
-            progress = json.loads(file.metadata()["sddm_fast_state"])
-        check_version(path, progress["version"], VERSION)
-        for name, value in progress["identity"].items():
-            if self.identity.get(name) != value:
-                raise InputError(
-                    f"{folder} was started with another {name}: repeat that command to resume it, "
-                    f"or pass --init {folder} with another --out"
-                )
-        tensors = read_weights(path)
-
-        def under(prefix: str) -> dict[str, torch.Tensor]:
-            return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
-
-        self.unet.load_state_dict(under("unet/"))
-        self.average.load_state_dict(under("average/"))
-        adam = {}
-        for index, (name, parameter) in enumerate(self.unet.named_parameters()):
-            # The fused optimiser needs its moments laid out like the parameter.
-            adam[index] = {
-                k: torch.empty_like(parameter).copy_(v) if v.ndim else v
-                for k, v in under(f"adam/{name}/").items()
-            }
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
-        if self.scaler and progress["scaler"]:
+        progress, stored = read_progress(folder), read_weights(folder / FILE)
+        assert progress
+        with reading(folder / FILE), torch.no_grad():
+            for name, tensor in self._tensors().items():
+                tensor.copy_(stored[name])  # in place, so each keeps this device's layout
+        if progress["scaler"]:
             self.scaler.load_state_dict(progress["scaler"])
         self.step, self.history = progress["step"], progress["history"]

@@ -1,34 +1,32 @@
-"""The training loop."""
+"""A training run from start to end."""
 
 import math
-import os
+import shutil
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import asdict, replace
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from torch import Tensor
 
 from sddm_fast.errors import InputError
-from sddm_fast.io.atomic import owning, write_json
-from sddm_fast.io.normalise import Pixels
+from sddm_fast.io.atomic import owning
 from sddm_fast.io.terminal import progress_bar, say
-from sddm_fast.models.formats import run
-from sddm_fast.models.loading import find_device
-from sddm_fast.models.model import Model
-from sddm_fast.ops import backends
+from sddm_fast.models import hardware
+from sddm_fast.models.runner import without_tf32
+from sddm_fast.processes import Processes
 from sddm_fast.training import state as stored
-from sddm_fast.training.loss import Loss
+from sddm_fast.training.objectives import Batch, Classifying, Denoising
 from sddm_fast.training.options import TrainOptions
-from sddm_fast.training.recipe import make_recipe
-from sddm_fast.training.report import Previews, plot_losses
+from sddm_fast.training.recipe import REPROJECTED, Recipe, make_recipe
+from sddm_fast.training.report import Report, check_tracker
+from sddm_fast.training.screening import manifest
+from sddm_fast.training.stepper import Stepper
 
-_MIXED = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
 _VALIDATION_BATCHES, _LOG_POINTS = 4, 200
+_UNSEEN_STEPS = 20  # at most, since reading a loss waits for the device
 
 
 def learning_rate_share(step: int, steps: int) -> float:
@@ -36,168 +34,174 @@ def learning_rate_share(step: int, steps: int) -> float:
     return min((step + 1) / min(math.ceil(steps / 20), 500), 1.0, (steps - step) / (0.4 * steps))
 
 
+@contextmanager
+def _claiming(o: TrainOptions) -> Iterator[None]:
+    """Holds the run folder. A command that is refused leaves no new one behind."""
+    given = [path for path in (o.target, o.condition, o.classify, o.preview) if path]
+    if o.out.resolve() in [path.resolve() for path in given]:
+        raise InputError(f"{o.out} is an input: give the run a folder of its own, with --out")
+    new = not o.out.exists()
+    with owning(o.out):
+        taken = any((o.out / name).exists() for name in ("config.json", "model.safetensors"))
+        if taken and not (o.out / stored.FILE).exists():
+            raise InputError(f"{o.out} holds a model that this would overwrite: use another --out")
+        try:
+            yield
+        except InputError:
+            if new and {path.name for path in o.out.iterdir()} <= {".lock", REPROJECTED}:
+                shutil.rmtree(o.out, ignore_errors=True)
+            raise
+
+
 class Trainer:
     def __init__(self, o: TrainOptions) -> None:
-        self.options, wanted = o, find_device(o.device)
-        on_gpu = wanted.type == "cuda"
-        if on_gpu and wanted.index is not None and "LOCAL_RANK" not in os.environ:
-            torch.cuda.set_device(wanted)
-        precision = o.precision or (
-            "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(False) else "float32"
-        )
-        if precision == "float16" and not on_gpu:
-            raise InputError("--precision float16 needs a GPU: use bfloat16")
-        AcceleratorState._reset_state(True)  # it would remember an earlier run in this process
-        self.accelerator = Accelerator(cpu=wanted.type == "cpu", mixed_precision=_MIXED[precision])
-        self.device, self.main = self.accelerator.device, self.accelerator.is_main_process
-        self.backend = backends.choose(o.backend, self.device, torch.float32)
-
-        self.recipe = r = make_recipe(o, on_gpu)
-        self.previews = None if o.classify else Previews(r.batches, o)
-        unet = r.unet.to(self.device).train()
-        unet.use_backend(backends.beside(self.backend))
-        if on_gpu and self.backend != "reference":
-            unet.to(memory_format=torch.channels_last)
-        optimizer = torch.optim.AdamW(
-            unet.parameters(), r.learning_rate, (0.9, 0.99), weight_decay=0.01, fused=True
-        )
-        b = r.batches
-        identity = {
-            "data set": [
-                c.fingerprint() for c in (b.targets, b.sources, b.others) if c is not None
-            ],
-            "network": asdict(unet.config),
-            "model setting": asdict(replace(r.model, source=Pixels(), target=Pixels())),
-            "batch size": b.batch_size * o.accumulate * self.accelerator.num_processes,
-            "crop or augmentation": (b.crop, b.augment),
-            "learning rate, EMA or loss": (r.learning_rate, o.ema, o.moment_loss),
-            "seed or --init": (o.seed, o.init),
-        }
-        self.state = stored.State(unet, optimizer, self.accelerator.scaler, identity)
-        self.loss, self.optimizer = self.accelerator.prepare(
-            Loss(unet, r.model, o.moment_loss, self.backend), optimizer
-        )
+        self.options = o
         self.waiting = self.working = 0.0  # seconds spent on the loader, and on steps
 
     def run(self) -> None:
-        o, r, state = self.options, self.recipe, self.state
-        with owning(o.out) if self.main else nullcontext():
-            if (o.out / stored.FILE).exists():
-                state.restore(o.out)
-            elif any((o.out / name).exists() for name in ("config.json", "model.safetensors")):
-                raise InputError(
-                    f"{o.out} holds a model that this would overwrite: use another --out"
-                )
-            self.accelerator.wait_for_everyone()
-            if self.main:
-                weights = sum(parameter.numel() for parameter in state.unet.parameters())
-                say(
-                    f"{len(r.batches.targets)} images, {weights / 1e6:.2f} M weights, "
-                    f"backend {self.backend} on {self.device}, from step {state.step}"
-                )
+        o = self.options
+        check_tracker(o)
+        with closing(Processes()) as self.processes, ExitStack() as held:
+            processes, self.main = self.processes, self.processes.rank == 0
+            device = hardware.find_device(
+                o.device, processes.local_rank if processes.count > 1 else None
+            )
+            if device.type == "cuda":
+                held.enter_context(torch.cuda.device(device))
+            self.hardware = hardware.choose(device, o.backend)
+            if o.precision == "float16" and not self.hardware.gpu:
+                raise InputError("--precision float16 needs a GPU: use bfloat16")
+            held.enter_context(without_tf32())
+
+            processes.from_first(lambda: held.enter_context(_claiming(o)))
+            self._prepare(
+                processes.from_first(lambda: make_recipe(o, self.hardware.gpu, processes.count))
+            )
+            processes.from_first(lambda: self._announce(held))
             self._train()
             if self.main:
-                self._publish()
-                if self.working:
-                    say(f"The loader took {self.waiting / self.working:.1%} of the steps' time.")
-                flag = "--extractor" if o.classify else "--model"
-                say(f"Trained for {state.step} steps. Use it with {flag} {o.out}")
-        self.accelerator.end_training()
+                self._finish()
+
+    def _prepare(self, recipe: Recipe) -> None:
+        o, hw, s = self.options, self.hardware, recipe.settings
+        self.recipe, model = recipe, hw.place(recipe.model).train().requires_grad_()
+        self.precision = o.precision or hw.precision(model.domain.pictures)
+        scaler = torch.amp.GradScaler(hw.device.type, enabled=self.precision == "float16")
+        self.state = stored.State(model, s, list(map(manifest, recipe.batches.domains)), scaler)
+        if recipe.begun:
+            self.state.restore(o.out)
+        objective = (
+            Classifying(model) if o.classify else Denoising(model, s.moment_loss, hw.backend)
+        )
+        self.stepper = Stepper(objective, self.state, hw, self.precision)
+        if self.processes.count > 1:
+            self.stepper.share()
+        self.stepper.fit(replace(recipe.batches, batch_size=1).batch(0))
+
+    def _announce(self, held: ExitStack) -> None:
+        r, s, at_once = self.recipe, self.recipe.settings, self.stepper.at_once
+        self.report = Report(self.options, r, self.hardware.backend)
+        held.callback(self.report.close)
+        for note in r.notes:
+            say(note)
+        for fault in r.faults:
+            say(f"Left out: {fault}", error=True)
+        images = sum(len(examples.usable()) for examples in r.batches.domains)
+        split = f", {at_once} at a time to fit the memory" * (at_once < s.batch_size)
+        say(
+            f"{images} images, {r.model.weight_count / 1e6:.2f} M weights ({s.preset or s.init}), "
+            f"{self.hardware} in {self.precision}, from step {self.state.step} of {r.steps}\n"
+            f"A step takes {s.batch_size * s.batches} crops of {s.crop} px{split}"
+        )
 
     def _train(self) -> None:
         o, steps, state = self.options, self.recipe.steps, self.state
-        save_every, log_every = (
-            o.save_every or min(math.ceil(steps / 5), 2000),
-            math.ceil(steps / _LOG_POINTS),
-        )
-        batches, losses = self._batches(), []
+        save_every = o.save_every or min(math.ceil(steps / 5), 2000)
+        log_every, batches = math.ceil(steps / _LOG_POINTS), self._batches()
+        unseen: list[Tensor] = []
+        losses: list[float] = []
         with progress_bar("training", steps, state.step, self.main) as advance:
             while state.step < steps:
-                losses.append(self._step(batches))
-                advance(1, f"loss {losses[-1]:.4f}")
+                rate = state.settings.learning_rate * learning_rate_share(state.step, steps)
+                began = time.perf_counter()
+                taken = next(batches)
+                self.waiting += time.perf_counter() - began
+                unseen.append(self.stepper.step(taken, rate))
                 saving = state.step % save_every == 0 or state.step == steps
-                if saving or state.step % log_every == 0:
+                logging = saving or state.step % log_every == 0
+                if logging or len(unseen) == _UNSEEN_STEPS:
+                    losses += self._seen(unseen)
+                    advance(len(unseen), f"loss {losses[-1]:.4f}")
+                    unseen = []
+                self.working += time.perf_counter() - began
+                if logging:
                     state.history.append({"step": state.step, "training": float(np.mean(losses))})
                     losses = []
-                if saving and not state.is_finite():
-                    raise self._diverged()
-                if saving and self.main:
-                    state.history[-1]["validation"] = self._validate()
-                    state.save(o.out)
-                    if state.step < steps:
-                        self._publish()
+                    if saving:
+                        self.processes.from_first(self._save)
+                    if self.main:
+                        self.report.log(state.history[-1], rate)
 
-    def _batches(self) -> Iterator[tuple[int, dict[str, Tensor]]]:
-        rank, world = self.accelerator.process_index, self.accelerator.num_processes
-        each = self.options.accumulate * world
-        numbers = range(self.state.step * each + rank, self.recipe.steps * each, world)
-        # On a CPU the cores are busy with the step, so workers would gain nothing.
-        workers = (
-            0 if self.device.type == "cpu" else min(8, max((os.cpu_count() or 1) // world - 1, 1))
-        )
+    def _batches(self) -> Iterator[list[Batch]]:
+        """This process's share of each step."""
+        rank, count = self.processes.rank, self.processes.count
+        each = self.recipe.settings.batches
         loader = torch.utils.data.DataLoader(
             self.recipe.batches,
             None,
-            sampler=numbers,
-            num_workers=workers,
-            pin_memory=self.device.type == "cuda",
+            sampler=range(self.state.step * each + rank, self.recipe.steps * each, count),
+            num_workers=self.hardware.loader_workers(count),
+            pin_memory=self.hardware.pin_memory,
+            generator=torch.Generator(),  # or it would draw from the user's
         )
-        return zip(numbers, loader, strict=True)
+        taken = []
+        for batch in loader:
+            if isinstance(batch, InputError):
+                raise batch
+            taken.append(batch)
+            if len(taken) == each // count:
+                yield taken
+                taken = []
 
-    def _moved(self, number: int, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        # Noise, timesteps and dropout follow the batch's number, so a resumed run repeats them.
-        torch.manual_seed(
-            int(np.random.default_rng([self.options.seed, number, 2]).integers(2**63))
-        )
-        return {name: value.to(self.device, non_blocking=True) for name, value in batch.items()}
-
-    def _step(self, batches: Iterator[tuple[int, dict[str, Tensor]]]) -> float:
-        o, accelerator, began = self.options, self.accelerator, time.perf_counter()
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.recipe.learning_rate * learning_rate_share(
-                self.state.step, self.recipe.steps
+    def _seen(self, losses: list[Tensor]) -> list[float]:
+        values = np.mean(self.processes.gather(torch.stack(losses).tolist()), axis=0)
+        if not np.isfinite(values).all():
+            raise self._diverged(
+                self.state.step - len(values) + 1 + int(np.isfinite(values).argmin())
             )
-        total = torch.zeros((), device=self.device)
-        for part in range(o.accumulate):
-            asked = time.perf_counter()
-            batch = self._moved(*next(batches))
-            self.waiting += time.perf_counter() - asked
-            with nullcontext() if part == o.accumulate - 1 else accelerator.no_sync(self.loss):
-                loss = self.loss(batch) / o.accumulate
-                accelerator.backward(loss)
-            total += loss.detach()
-        norm = accelerator.clip_grad_norm_(self.loss.parameters(), 1.0)
-        value = float(accelerator.reduce(total, "mean"))
-        # In float16 the scaler finds its scale by overflowing, and skips those steps itself.
-        if not math.isfinite(value) or not (accelerator.scaler or norm.isfinite()):
-            raise self._diverged()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.state.update_average(o.ema)
-        self.state.step += 1
-        self.working += time.perf_counter() - began
-        return value
+        return values.tolist()
 
-    def _diverged(self) -> InputError:
+    def _diverged(self, step: int) -> InputError:
+        wider = ", pass --precision float32" * (self.precision == "float16")
         return InputError(
-            f"the loss stopped being finite at step {self.state.step + 1}; any checkpoint in "
-            f"{self.options.out} is from before that. Lower --learning-rate, or check the data"
+            f"the loss stopped being finite at step {step}; any checkpoint in {self.options.out} "
+            f"is from before that. Check the data{wider}, or start anew with a lower "
+            "--learning-rate"
         )
 
-    @torch.no_grad()
-    def _validate(self) -> float:
-        loss = Loss(self.state.average, self.recipe.model, 0.0, self.backend).to(self.device)
-        batches = replace(self.recipe.batches, held_out=True)
-        return float(
-            np.mean([float(loss(self._moved(n, batches[n]))) for n in range(_VALIDATION_BATCHES)])
+    def _save(self) -> None:
+        state, held_out = self.state, replace(self.recipe.batches, held_out=True)
+        if not state.is_finite():
+            raise self._diverged(state.step)
+        state.history[-1]["validation"] = self.stepper.validate(
+            [held_out.batch(number) for number in range(_VALIDATION_BATCHES)]
         )
+        state.save(self.options.out)
+        if state.step < self.recipe.steps:
+            self._publish(last=False)
 
-    def _publish(self) -> None:
-        """Writes what follows from the state: the model, the losses and a preview."""
-        out, state = self.options.out, self.state
-        run.save(out, state.average, self.recipe.model)
-        write_json(out / "report" / "losses.json", {"history": state.history})
-        plot_losses(out / "report" / "losses.png", state.history)
-        if self.previews:
-            model = Model(state.average, self.recipe.model, self.backend)
-            self.previews.save(out / "report" / f"preview-{state.step:06d}.png", model)
+    def _publish(self, last: bool) -> None:
+        """Writes what follows from the state."""
+        self.state.average.save(self.options.out)
+        self.report.save(self.state, last)
+
+    def _finish(self) -> None:
+        o = self.options
+        self._publish(last=True)
+        shutil.rmtree(o.out / REPROJECTED, ignore_errors=True)
+        if self.working:
+            say(f"The loader took {self.waiting / self.working:.1%} of the steps' time.")
+        if faults := len(self.recipe.faults) + len(self.recipe.batches.named):
+            say(f"{faults} files or images were left out; they are named above.", error=True)
+        flag = "--extractor" if o.classify else "--model"
+        say(f"Trained for {self.state.step} steps. Use it with {flag} {o.out}")

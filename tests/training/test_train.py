@@ -14,7 +14,8 @@ from sddm_fast import load_model, translate
 from sddm_fast.io.normalise import upsample
 from sddm_fast.models.unet import Attention, Block, UNet
 from sddm_fast.ops.conv import DOUBLE, HALVE
-from sddm_fast.training import loss, presets
+from sddm_fast.training import presets
+from sddm_fast.training.objectives import Denoising
 from sddm_fast.training.options import TrainOptions
 from sddm_fast.training.recipe import make_recipe
 
@@ -51,7 +52,7 @@ def test_s2c_is_the_published_topology_and_trains(tmp_path):
         ),
         False,
     )
-    unet, model = recipe.unet, recipe.model
+    unet, model = recipe.model.network, recipe.model.domain
     assert (model.prediction, model.residual, model.schedule.timesteps, model.scale) == (
         "epsilon",
         False,
@@ -76,12 +77,12 @@ def test_s2c_is_the_published_topology_and_trains(tmp_path):
         block.register_forward_pre_hook(lambda _, args: joins.append(len(args) == 3))
 
     unet.use_backend("auto")
-    batch, objective = recipe.batches[0], loss.Loss(unet, model, 0.0, "auto")
+    batch, objective = recipe.batches[0], Denoising(recipe.model)
     assert batch["target"].shape == batch["condition"].shape == (1, 5, 128, 128)
     torch.manual_seed(0)
     (before := objective(batch)).backward()
     assert sum(joins) == 12
-    torch.optim.AdamW(unet.parameters(), recipe.learning_rate).step()
+    torch.optim.AdamW(unet.parameters(), recipe.settings.learning_rate).step()
     torch.manual_seed(0)
     with torch.no_grad():
         assert objective(batch) < before
@@ -91,16 +92,14 @@ def test_crops_and_turns_keep_pairs_aligned(tmp_path, pairs):
     np.save(pairs[1], upsample(torch.from_numpy(np.load(pairs[3])), 2) / 4)
     options = TrainOptions(pairs[1], tmp_path, pairs[3], crop=8, batch_size=64, layout="nchw")
     recipe = make_recipe(options, False)
-    batch, model = recipe.batches[0], recipe.model
+    batch, model = recipe.batches[0], recipe.model.domain
     target, condition = (
         model.target.decode(batch["target"]),
         model.source.decode(batch["condition"]) / 4,
     )
     assert_close(target, condition, 1e-3)
     assert recipe.batches.augment == "turns"
-    assert not set(recipe.batches.pools[0][1]) & set(
-        replace(recipe.batches, held_out=True).pools[0][1]
-    )
+    assert not set(recipe.batches.pools[0]) & set(replace(recipe.batches, held_out=True).pools[0])
     assert (
         make_recipe(
             TrainOptions(write_pictures(tmp_path / "photos", 2), tmp_path / "run"), False
@@ -167,8 +166,8 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, pairs, launcher):
 
 def test_a_non_finite_loss_leaves_the_last_good_checkpoint(tmp_path, pairs, monkeypatch):
     cli(*pairs, *QUICK, "--out", tmp_path / "run")
-    good, forward = weights(tmp_path / "run"), loss.Loss.forward
-    monkeypatch.setattr(loss.Loss, "forward", lambda *args: forward(*args) * torch.nan)
+    good, forward = weights(tmp_path / "run"), Denoising.forward
+    monkeypatch.setattr(Denoising, "forward", lambda *args: forward(*args) * torch.nan)
     assert "stopped being finite at step 5" in cli(
         *pairs, *QUICK, "--steps", 8, "--out", tmp_path / "run", code=1
     )

@@ -1,0 +1,52 @@
+"""What training minimises."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sddm_fast import ops
+from sddm_fast.models.trainable import Trainable
+
+Batch = dict[str, Tensor]
+_MOMENT_BLOCK = 8  # pixels a side
+
+
+class Objective(nn.Module):
+    """`forward` gives a batch's loss. It is a mean over the images, so a batch may be split."""
+
+    def __init__(self, model: Trainable) -> None:
+        super().__init__()
+        self.model = model
+
+    def validating(self, model: Trainable) -> "Objective":
+        """The same for other weights, without any penalty."""
+        return type(self)(model)
+
+
+class Classifying(Objective):
+    def forward(self, batch: Batch) -> Tensor:
+        logits = self.model.logits(batch["target"], batch["noise"], batch["time"])
+        return F.cross_entropy(logits, batch["label"])
+
+
+class Denoising(Objective):
+    def __init__(self, model: Trainable, moment_weight: float = 0.0, backend: str = "auto") -> None:
+        super().__init__(model)
+        self.moment_weight, self.backend = moment_weight, backend
+
+    def forward(self, batch: Batch) -> Tensor:
+        target = batch["target"]
+        miss = self.model.miss(target, batch["noise"], batch["time"], batch.get("condition"))
+        error = miss.output * batch["known"] if "known" in batch else miss.output
+        loss = error.square().mean()
+        if self.moment_weight:
+            estimate = target + miss.leverage * error
+            loss = loss + self.moment_weight * self._moment_loss(estimate, target, miss.abar)
+        return loss
+
+    def _moment_loss(self, estimate: Tensor, target: Tensor, abar: Tensor) -> Tensor:
+        """Weighted by ᾱ, since at high noise the estimate cannot know the moments."""
+        grid = max(target.shape[-1] // _MOMENT_BLOCK, 1)
+        (mean, std), (true_mean, true_std) = (
+            ops.block_moments(x, grid, self.backend) for x in (estimate, target)
+        )
+        return (abar * ((mean - true_mean).square() + (std - true_std).square())).mean()

@@ -1,0 +1,128 @@
+"""Takes up a run whose state has version 1, which knew its data by a few pixels alone."""
+
+import hashlib
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from sddm_fast.errors import InputError
+from sddm_fast.io.atomic import read_json
+from sddm_fast.io.images import Stack, quantise, reading, unit_range
+from sddm_fast.io.normalise import Stretch, fill_holes
+from sddm_fast.io.own import shareable
+from sddm_fast.models.trainable import Trainable
+from sddm_fast.training import screening
+from sddm_fast.training.alignment import whole_scale
+from sddm_fast.training.domain import source_units, target_units
+from sddm_fast.training.examples import Entry, Examples
+from sddm_fast.training.options import TrainOptions
+from sddm_fast.training.presets import PRESETS
+from sddm_fast.training.state import FILE, Begun, Settings, read_progress
+
+_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
+_OTHERS = (".npy", ".npz", ".h5", ".hdf5", ".hdf", ".tif", ".tiff", ".fits", ".fit", ".fts", ".fz")
+
+
+def read_begun(o: TrainOptions, processes: int) -> Begun | None:
+    if not (progress := read_progress(o.out)):
+        return None
+    with reading(o.out / FILE):
+        was, path = progress["identity"], o.out / "config.json"
+        # Only config.json held the units.
+        bare = {"sddm_fast_model": 1, "unet": was["network"], "diffusion": was["model setting"]}
+        model = Trainable.described(read_json(path) if path.exists() else bare, path)
+        if not path.exists() and model.domain.clip is None:
+            raise InputError(f"{path} is lost, and held the run's units: restore it, or start anew")
+        seed, init = was["seed or --init"]
+        alike = [name for name, preset in PRESETS.items() if model.follows(preset.design())]
+        preset = None if init else o.preset if o.preset in alike else alike[0]
+        # Only the product of these three was stored.
+        batch_size = o.batch_size or PRESETS[preset or "small"].batch_size
+        same = batch_size * o.accumulate * processes == was["batch size"]
+        settings = Settings(
+            preset,
+            init and shareable(init),
+            None,
+            *((batch_size, o.accumulate, processes) if same else (was["batch size"], 1, 1)),
+            *was["crop or augmentation"],
+            *was["learning rate, EMA or loss"],
+            seed,
+            [],
+            False,
+        )
+    return Begun(model, settings, None, was["data set"])
+
+
+def _decoded(path: Path, shape: tuple[int, ...], square: bool) -> np.ndarray:
+    """As version 1 read a picture: whole, with no colour profile, and resized plane by plane."""
+    with reading(path), Image.open(path) as file:
+        picture = ImageOps.exif_transpose(file)
+        if not picture.mode.startswith(("I", "F")):
+            picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+        pixels = np.atleast_3d(picture)
+    if pixels.shape[2] == 4:
+        alpha = unit_range(pixels[..., 3:])
+        pixels = quantise(unit_range(pixels[..., :3]) * alpha + (1 - alpha), pixels.dtype)
+    if square:
+        side = min(pixels.shape[:2])
+        top, left = ((length - side) // 2 for length in pixels.shape[:2])
+        pixels = pixels[top : top + side, left : left + side]
+    planes = (p if p.dtype == np.uint8 else unit_range(p) for p in pixels.transpose(2, 0, 1))
+    resized = (Image.fromarray(p).resize(shape[:0:-1], Image.Resampling.BICUBIC) for p in planes)
+    image = np.stack([unit_range(np.asarray(plane)).clip(0, 1) for plane in resized])
+    if shape[0] < len(image):
+        image = np.tensordot(np.float32([0.299, 0.587, 0.114]), image, 1)[None]
+    return np.broadcast_to(image, shape)
+
+
+def _corner(stack: Stack, index: int) -> np.ndarray:
+    if stack.paths[0].suffix.lower() in _PICTURES:
+        return _decoded(stack.paths[0], stack.shape, getattr(stack, "crop", False))[:, :64, :64]
+    return fill_holes(stack.read(index, (slice(64), slice(64))))[0]
+
+
+def _fingerprint(examples: Examples, role: int) -> str:
+    names = [entry.name for entry in examples.entries]
+    digest = hashlib.sha256(repr([(s.count, s.shape) for s in examples.stacks(role)]).encode())
+    digest.update(repr(names if len(names) > 1 else "").encode())
+    for index in np.linspace(0, examples.ends[-1] - 1, 8).astype(int):
+        digest.update(_corner(*examples.locate(index, role)).round(4).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _was_read(entry: Entry) -> bool:
+    names = [stack.paths[0].name.lower().removesuffix(".gz") for stack in entry.stacks]
+    return bool(names) and all(name.endswith(_PICTURES + _OTHERS) for name in names)
+
+
+def recognise(begun: Begun, domains: list[Examples]) -> str | None:
+    """Numbers the images as the run did, or else says how the data differs from the run's."""
+    found = []
+    for examples in domains:
+        others = [entry for entry in examples.entries if not _was_read(entry)]
+        if len(others) == len(examples.entries):
+            return f"none of {examples.path} was in it"
+        examples.number(list(filter(_was_read, examples.entries)))
+        roles = range(1 + examples.paired)
+        found += [_fingerprint(examples, role) for role in roles]
+        late = "{} was not there, or not read, when the run began"
+        left = [Entry(e.name, fault=e.fault or late.format(examples.path / e.name)) for e in others]
+        examples.number(examples.entries + left)
+        screening.screen(examples, [None for _ in roles], odd_ones=False)
+    if found != begun.fingerprints:
+        return "its files differ"
+
+    # The fingerprint rounds small values away, and misses most images; the units do neither.
+    domain, examples = begun.model.domain, domains[0]
+    if begun.settings.init or not isinstance(domain.target, Stretch):
+        return None
+    examples.scale = whole_scale(examples) if examples.paired else 1
+    fitted = [(target_units(examples), domain.target)]
+    if examples.paired:
+        fitted.append((source_units(examples, domain.target), domain.source))
+    for now, was in ((asdict(a), asdict(b)) for a, b in fitted):
+        if not all(np.allclose(now[k], was[k], 1e-4, 0) for k in ("softening", "noise", "peak")):
+            return "its values differ"
+    return None
