@@ -1,79 +1,75 @@
 """python -m sddm_fast.evaluate"""
 
+import os
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from sddm_fast.command import Bands, Device, Key, Layout, application, comma_list, option
+from sddm_fast.command import application
 from sddm_fast.errors import InputError
+from sddm_fast.io.own import own_path, shareable
 from sddm_fast.io.terminal import say
+from sddm_fast.metrics.options import NETWORKS, EvaluateOptions
 
-PHOTOS, SURVEYS = "Pictures", "Survey data"
+if TYPE_CHECKING:
+    from sddm_fast.metrics.evaluation import Evaluation
+
+_APERTURE, _PIXEL_SCALE = 3.0, 0.198  # arcseconds; the second is that of `simulate`
 
 
-def evaluate(
-    outputs: Annotated[Path, typer.Argument(help="The results: a folder or a stack.")],
-    source: Annotated[Path | None, option("What they were made from, paired by name.")] = None,
-    target: Annotated[
-        Path | None, option("Real pictures or their statistics; for survey data, the truth.")
-    ] = None,
-    json: Annotated[Path | None, option("Write the scores here.")] = None,
-    plot: Annotated[
-        Path | None, option("Write histograms here; by default beside the JSON.")
-    ] = None,
-    features: Annotated[
-        str, option("inception, dinov2, or (the default) inception,dinov2.", PHOTOS)
-    ] = "inception,dinov2",
-    inception_weights: Annotated[str | None, option("pytorch-fid's weights file.", PHOTOS)] = None,
-    dinov2_weights: Annotated[
-        str | None, option("A folder that holds dinov2-small.", PHOTOS)
-    ] = None,
-    save_statistics: Annotated[
-        Path | None, option("Keep the target's features, for --target.", PHOTOS)
-    ] = None,
-    crop: Annotated[bool, option("The results were made with --crop.", PHOTOS, "--crop")] = False,
-    aperture: Annotated[float, option("The radius for fluxes, in arcseconds (3).", SURVEYS)] = 3.0,
-    pixel_scale: Annotated[float, option("The results', in arcseconds (0.198).", SURVEYS)] = 0.198,
-    bands: Bands = None,
-    key: Key = None,
-    layout: Layout = None,
-    device: Device = "auto",
-) -> None:
+def _score_pictures(o: EvaluateOptions, evaluation: "Evaluation") -> None:
+    evaluation.score_faithfulness(o.source, o.target)
+    known = {"inception": o.inception_weights, "dinov2": o.dinov2_weights}
+    weights = {name: known[name] for name in o.features or NETWORKS if name in known}
+    if o.target and weights:
+        from sddm_fast.models.hardware import find_device
+
+        evaluation.score_realism(o.target, weights, find_device(o.device), o.save_statistics)
+
+
+def _score_survey(o: EvaluateOptions, evaluation: "Evaluation") -> None:
+    record, aperture = evaluation.results.record, o.aperture or _APERTURE
+    stated = o.pixel_scale or evaluation.results.pixel_scale() or (record and record.pixel_scale)
+    pixel_scale = stated or _PIXEL_SCALE
+    evaluation.score_photometry(o.source, o.target, aperture / pixel_scale)
+    evaluation.notes.append(
+        f"Of the central object, in a radius of {aperture:g}″ at {pixel_scale:.4g}″ a pixel"
+        + ("" if stated else ", which is assumed: see --pixel-scale")
+    )
+
+
+def _without_folders(o: EvaluateOptions, line: str) -> str:
+    given = (o.outputs, o.source, o.target, o.inception_weights, o.dinov2_weights)
+    paths = {form(path) for path in given if path for form in (str, os.path.abspath)}
+    for path in sorted(paths, key=len, reverse=True):
+        line = line.replace(path, shareable(path)) if os.sep in path else line
+    return line.replace(f"{Path.home()}{os.sep}", f"~{os.sep}")
+
+
+def evaluate(o: EvaluateOptions) -> None:
     """Score results against their sources and their target."""
-    known = {"inception": inception_weights, "dinov2": dinov2_weights}
-    if not source and not target:
-        raise InputError("give --source, --target or both")
-    if not set(comma_list(features)) <= set(known) or not (aperture > 0 and pixel_scale > 0):
-        raise InputError(
-            "--features takes inception and dinov2; --aperture and --pixel-scale are positive"
-        )
-    if save_statistics and save_statistics.exists():
-        raise InputError(f"{save_statistics} exists: give --save-statistics a new name")
+    if o.json and own_path(o.json) != o.json:
+        raise InputError(f"{o.json} exists, and holds no scores of ours: give --json another name")
 
     from sddm_fast.io.atomic import write_json
     from sddm_fast.io.images import ReadOptions
     from sddm_fast.metrics import report
     from sddm_fast.metrics.evaluation import Evaluation
-    from sddm_fast.models.loading import find_device
 
-    evaluation = Evaluation(
-        outputs, ReadOptions(crop=crop, key=key, layout=layout), comma_list(bands)
-    )
-    if not evaluation.outputs.pictures:
-        evaluation.score_photometry(source, target, aperture / pixel_scale)
-        evaluation.notes.append(f"medians, in a radius of {aperture}″ at {pixel_scale}″ a pixel")
-    else:
-        if source:
-            evaluation.score_faithfulness(source)
-        if target:
-            weights = {name: known[name] for name in comma_list(features)}
-            evaluation.score_realism(target, weights, find_device(device), save_statistics)
+    options = ReadOptions(crop=o.crop, key=o.key, layout=o.layout)
+    evaluation = Evaluation(o.outputs, options, o.bands, o.target_key, o.target_bands)
+    o.check_suits(evaluation.outputs.pictures)
+    (_score_pictures if evaluation.outputs.pictures else _score_survey)(o, evaluation)
     say(report.table(evaluation))
-    if json:
-        write_json(json, report.summary(evaluation))
-    if evaluation.per_image and (path := plot or (json and json.with_suffix(".png"))):
-        report.plot(evaluation, path)
+    if o.json:
+        write_json(o.json, report.summary(evaluation, lambda line: _without_folders(o, line)))
+    if evaluation.per_image and (path := o.plot or (o.json and o.json.with_suffix(".png"))):
+        report.plot(evaluation, path := own_path(path))
+        say(f"See {path}")
+    for fault in dict.fromkeys(evaluation.faults):
+        say(f"error: not scored: {fault}", error=True)
+    if evaluation.faults:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sddm_fast.errors import InputError, first_line, require
+from sddm_fast.models.runner import without_tf32
 from sddm_fast.models.weights import read_weights
-from sddm_fast.sampling.network import without_tf32
 
 DINOV2 = "facebook/dinov2-small"
 # Each network's names for its Fréchet and kernel distances. Only Inception's are FID and KID.
@@ -30,7 +30,7 @@ class Features:
     def __call__(self, images: Iterable[np.ndarray]) -> np.ndarray:
         """Images are (1 or 3, H, W), from 0 to 1, of any size."""
         resized, found = map(self._resized, images), []
-        with without_tf32(self.device):
+        with without_tf32():
             while batch := list(islice(resized, _BATCH)):
                 found.append(self.network(torch.cat(batch)).flatten(1).cpu().numpy())
         return np.concatenate(found)

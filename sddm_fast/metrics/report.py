@@ -1,6 +1,8 @@
-"""An evaluation as a table, as JSON and as a plot."""
+"""An evaluation as tables, as JSON and as a plot."""
 
 import math
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -8,31 +10,98 @@ import numpy as np
 
 from sddm_fast.io.sheets import plotting
 from sddm_fast.metrics.evaluation import Evaluation
+from sddm_fast.metrics.score import Score
 
 _PLOTTED = ("ssim", "psnr", "l2", "rmse_over_bicubic", "radius_error", "flux_bias", "colour_shift")
+_TO_SOURCE = ("ssim", "psnr", "l2")
+
+
+def _full_name(name: str) -> str:
+    return f"{name}_source" if name in _TO_SOURCE else name
+
+
+def _compares(e: Evaluation, name: str) -> str:
+    subject = "the enlarged source" if name.startswith("bicubic_") else "the result"
+    if not e.outputs.pictures:
+        return f"{subject} with its {e.reference}"
+    if name.endswith("_target"):
+        return f"{subject} with the target of its name"
+    return "the result with its source" if name in _TO_SOURCE else "all results with all targets"
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _cell(score: Score | None, interval: bool = True) -> str:
+    if score is None or math.isnan(score.value):
+        return "-"
+    reach = max(score.high - score.value, score.value - score.low)
+    return f"{score.value: .4g}" + (f" ±{reach:.2g}" if interval and math.isfinite(reach) else "")
+
+
+def _picture_table(e: Evaluation) -> list[str]:
+    rows = [["score", " ours", " bicubic", "images", "compares"]]
+    for name, score in e.scores.items():
+        if not name.startswith("bicubic_"):
+            plain = _cell(e.scores.get(f"bicubic_{name}"), False)
+            rows.append(
+                [_full_name(name), _cell(score), plain, str(score.count), _compares(e, name)]
+            )
+    baseline = "bicubic_ssim_target" in e.scores
+    return _aligned([row if baseline else row[:2] + row[3:] for row in rows])
+
+
+def _survey_tables(e: Evaluation) -> Iterator[str]:
+    """A table for the bands, one for the colours, and one for the rest."""
+    baseline, left = (
+        "bicubic_rmse" in e.scores,
+        [n for n in e.scores if not n.startswith("bicubic_")],
+    )
+
+    def cells(name: str) -> list[str]:
+        left.remove(name)
+        plain = [_cell(e.scores.get(f"bicubic_{name}"), False)] * baseline
+        return [_cell(e.scores[name]), *plain]
+
+    heads = [" ours", " bicubic"][: 1 + baseline]
+    bands = [name.removeprefix("flux_bias_") for name in e.scores if name.startswith("flux_bias_")]
+    yield f"Medians over {e.scores['rmse'].count} images, comparing {_compares(e, '')}"
+    for labels in (bands, [f"{a}-{b}" for a, b in pairwise(bands)]):
+        endings = [f"_{label}" for label in labels]
+        families = [n.removesuffix(endings[0]) for n in left if endings and n.endswith(endings[0])]
+        if families := [f for f in families if all(f + end in left for end in endings)]:
+            rows = [["", *(text for f in families for text in [f" {f}", ""][: 1 + baseline])]]
+            rows += [["", *heads * len(families)]] * baseline
+            rows += [[a, *(c for f in families for c in cells(f"{f}_{a}"))] for a in labels]
+            yield from ("", *_aligned(rows))
+    yield from ("", *_aligned([["", *heads], *([name, *cells(name)] for name in list(left))]))
 
 
 def table(e: Evaluation) -> str:
-    width = max(map(len, e.scores), default=5)
-    lines = [f"{'score':<{width}} {'value':>10}  {'95% interval':^23} images"]
-    for name, s in e.scores.items():
-        lines.append(
-            f"{name:<{width}} {s.value:>10.4g}  {s.low:>10.4g} to {s.high:<9.4g} {s.count:>6}"
-        )
-    return "\n".join(lines + e.notes)
+    lines = _picture_table(e) if e.outputs.pictures else list(_survey_tables(e))
+    legend = ["", "± covers the 95% interval"] if e.scores else []
+    return "\n".join([*(lines if e.scores else []), *legend, *dict.fromkeys(e.notes)])
 
 
-def summary(e: Evaluation) -> dict[str, Any]:
+def summary(e: Evaluation, shared: Callable[[str], str]) -> dict[str, Any]:
+    """`shared` takes the user's folders out of a line."""
+
     def number(value: float) -> float | None:
         return value if math.isfinite(value) else None
 
+    names = {alias: name for name in e.scores for alias in (name, _full_name(name))}
+    scores = {alias: e.scores[name] for alias, name in names.items()}
     return {
         "sddm_fast_scores": 1,
-        "count": len(e.outputs),
-        **dict.fromkeys(("ssim", "psnr", "l2", "fid", "kid")),
-        **{name: number(score.value) for name, score in e.scores.items()},
-        "intervals": {name: [number(s.low), number(s.high)] for name, s in e.scores.items()},
-        "notes": e.notes,
+        "count": max((score.count for score in scores.values()), default=len(e.outputs)),
+        **dict.fromkeys((*_TO_SOURCE, "fid", "kid")),
+        **{name: number(score.value) for name, score in scores.items()},
+        "intervals": {name: [number(s.low), number(s.high)] for name, s in scores.items()},
+        "counts": {name: score.count for name, score in scores.items()},
+        "compares": {alias: _compares(e, name) for alias, name in names.items()},
+        "notes": list(map(shared, dict.fromkeys(e.notes + e.faults))),
     }
 
 
@@ -47,7 +116,8 @@ def plot(e: Evaluation, path: Path) -> None:
             values = [v[np.isfinite(v)] for v in values]
             if len(every := np.concatenate(values)):
                 span = np.quantile(every, [0.01, 0.99])
-                labels = [name.removeprefix(f"{family}_").replace("$", r"\$") for name in names]
-                axes.hist([v.clip(*span) for v in values], 20, histtype="step", label=labels)
+                labels = (_full_name(name).removeprefix(f"{family}_") for name in names)
+                legend = [label.replace("$", r"\$") for label in labels]
+                axes.hist([v.clip(*span) for v in values], 20, histtype="step", label=legend)
                 axes.legend()
             axes.set(xlabel=family, ylabel="images")

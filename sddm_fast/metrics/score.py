@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 Z95 = 1.96
+Row = dict[str, float]  # one image's scores
 
 
 class Score(NamedTuple):
@@ -43,3 +44,7 @@ def median_score(values: ArrayLike) -> Score:
 def jackknife_variance(leave_one_out: ArrayLike) -> float:
     x = np.asarray(leave_one_out, float)
     return float((len(x) - 1) * x.var())
+
+
+def mean_row(rows: list[Row]) -> Row:
+    return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
