@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from sddm_fast.errors import InputError, first_line
+from sddm_fast.errors import InputError
 from sddm_fast.io.atomic import read_json
-from sddm_fast.models import hardware
+from sddm_fast.models import hardware, hub
 from sddm_fast.models.config import Diffusion, Schedule
 from sddm_fast.models.denoiser import Denoiser
 from sddm_fast.models.formats import ddim, diffusers, guided_diffusion, run, stable_diffusion
 from sddm_fast.models.hardware import find_device  # noqa: F401
+from sddm_fast.models.hints import Hints
 from sddm_fast.models.latent import LatentModel
 from sddm_fast.models.model import Model
 from sddm_fast.models.unet import UNet
-from sddm_fast.models.weights import Hints, read_weights
+from sddm_fast.models.weights import read_weights
 
 SHIPPED = Path(__file__).parent.parent / "shipped"
 SHIPPED_MODELS = ("sdss-to-cfhtls", "cfhtls")
@@ -91,29 +92,7 @@ def _locate(name: str) -> Path:
         return path
     if path.suffix in _CHECKPOINT_SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         raise InputError(f"model {name} does not exist")
-    return _download(name)
-
-
-def _download(hub_id: str) -> Path:
-    import huggingface_hub  # slow to import
-
-    try:
-        for suffix in ("safetensors", "bin"):
-            wanted = [
-                "*.json",
-                f"{diffusers.WEIGHTS}.{suffix}",
-                f"unet/{diffusers.WEIGHTS}.{suffix}",
-            ]
-            folder = Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=wanted))
-            if any(folder.rglob(f"{diffusers.WEIGHTS}.*")):
-                break
-    except Exception as error:
-        raise InputError(
-            f"model {hub_id} is not a folder here, and the hub did not supply it: "
-            f"{first_line(error)}\n"
-            "Check the name and the connection, or pass a downloaded folder"
-        ) from error
-    return folder
+    return hub.download(name)
 
 
 def _load_checkpoint(path: Path, hints: Hints) -> tuple[UNet, Diffusion]:

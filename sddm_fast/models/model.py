@@ -15,7 +15,7 @@ from sddm_fast.models.denoiser import Denoise, Denoiser
 from sddm_fast.models.hardware import Hardware
 from sddm_fast.models.levels import Level, clean_factors
 from sddm_fast.models.unet import UNet
-from sddm_fast.ops import backends, conv
+from sddm_fast.ops import backends
 
 Network = Callable[[Tensor, Tensor], Tensor]
 _LIVE_MAPS = 16  # full-size feature maps' worth of memory in a network call, with a margin
@@ -131,8 +131,6 @@ class Model(nn.Module, Denoiser):
     def decode(self, images: Tensor) -> Tensor:
         """Results in the model's range → the target's units."""
         return self.codec.decode(images)
-
-    frozen = staticmethod(conv.frozen)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.config, getattr(self.network, "config", ""))).encode())

@@ -7,6 +7,7 @@ import torch
 
 from sddm_fast.errors import InputError, first_line, require
 from sddm_fast.io.atomic import read_json
+from sddm_fast.models.weights import weights_among
 
 _PIPELINES = ("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline")
 
@@ -16,7 +17,7 @@ def is_latent(folder: Path) -> bool:
 
 
 def _network(kind: Any, folder: Path) -> Any:
-    weights = [path.name for path in folder.glob("*") if path.suffix in (".safetensors", ".bin")]
+    weights = weights_among([path.name for path in folder.iterdir()])
     variant = "fp16" if weights and all(".fp16" in name for name in weights) else None
     options = {"variant": variant, "local_files_only": True, "output_loading_info": True}
     network, report = kind.from_pretrained(folder, **options)
