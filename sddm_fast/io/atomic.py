@@ -23,7 +23,13 @@ def replacing(path: Path) -> Iterator[Path]:
     folder = path.parent / f".sddm-partial-{uuid.uuid4().hex}"
     try:
         folder.mkdir(parents=True)
-        yield folder / path.name
+        try:
+            yield folder / path.name
+        except (OSError, RuntimeError):
+            # NumPy and HDF5 tell that a write stopped short, and not why. Writing more tells.
+            with open(folder / path.name, "ab") as file:
+                file.write(bytes(2**16))
+            raise
         with open(folder / path.name, "rb+") as file:
             os.fsync(file.fileno())
         os.replace(folder / path.name, path)

@@ -87,7 +87,7 @@ def _walk(folder: Path, above: set[str], skipped: Counter[str]) -> Iterator[Path
 
 def search(inputs: Sequence[Path], skip: Path | None = None) -> Found:
     """Every image file under the inputs, once, each with a name of its own."""
-    found, files = Found(), {}
+    found, files = Found(), dict[str, tuple[Path, str, str]]()
     for given in inputs:
         if not os.path.lexists(given):
             raise InputError(f"{given} does not exist")

@@ -25,6 +25,9 @@ class Record:
     crop: bool
     key: str | None = None
     layout: str | None = None
+    pictures: bool | None = None
+    channels: int | None = None
+    source_channels: int | None = None
     bands: Bands = ()
     source_bands: Bands = ()
     pixel_scale: float | None = None  # arcseconds; None too if the images differ in it
@@ -53,7 +56,10 @@ def read_record(path: Path) -> Record | None:
         inside = "" if folder == path else f"{path.relative_to(folder).as_posix()}/"
         if inside and not any(f"{name}/".startswith(inside) for name in stored["results"]):
             continue
-        settings, data = stored["settings"], stored.get("data", {})
+        settings = stored["settings"]
+        data: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in stored.get("data", {}).items()
+        }
         return Record(
             folder,
             frozenset(stored["results"]),
@@ -61,6 +67,6 @@ def read_record(path: Path) -> Record | None:
             settings.get("samples", 1),
             settings.get("size"),
             settings.get("crop", False),
-            **{k: tuple(v) if isinstance(v, list) else v for k, v in data.items()},
+            **data,
         )
     return None

@@ -53,7 +53,7 @@ class Tiff(Array):
         with _open(path) as tiff:
             self.series = tuple(_images(tiff))
             kinds = [(s.shape, s.dtype, s.axes) for s in tiff.series]
-            if len(self.series) > 1 and key in map(str, self.series):
+            if len(self.series) > 1 and key in [str(index) for index in self.series]:
                 self.series = (int(str(key)),)
             elif len({kinds[index] for index in self.series}) > 1:
                 parts = (f"{index}: {kinds[index][1]} {kinds[index][0]}" for index in self.series)

@@ -68,7 +68,11 @@ def _describe(results: Results, entries: list[Entry], before: dict[str, Any]) ->
     job, translator = results.job, results.translator
     plans = {entry.stack.shape: entry.outline for entry in entries}
     data: dict[str, Any] = {"key": job.key, "layout": job.layout, "bands": translator.bands}
-    data["source_bands"] = translator.options.bands
+    data |= {"pictures": translator.options.pictures, "channels": translator.channels}
+    data |= {
+        "source_channels": translator.options.channels,
+        "source_bands": translator.options.bands,
+    }
     scales = map(translator.pixel_scales, {entry.kind: entry for entry in entries}.values())
     for name, values in zip(
         ("source_pixel_scale", "pixel_scale"), zip(*scales, strict=True), strict=True

@@ -9,8 +9,8 @@ from sddm_fast.errors import InputError, first_line
 from sddm_fast.models.formats import diffusers
 from sddm_fast.models.weights import weights_among
 
-_PARTS = ("unet", "scheduler", "vae", "text_encoder", "tokenizer")
-_PARTS += ("safety_checker", "feature_extractor")
+_PARTS = ["unet", "scheduler", "vae", "text_encoder", "tokenizer"]
+_PARTS += ["safety_checker", "feature_extractor"]
 
 
 def wanted_files(names: Iterable[str]) -> list[str]:

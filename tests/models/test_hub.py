@@ -1,0 +1,51 @@
+import huggingface_hub
+import pytest
+import safetensors.torch
+import torch
+from support import random_unet
+
+from sddm_fast import InputError, load_model
+from sddm_fast.models import hub
+from sddm_fast.models.config import Diffusion
+from sddm_fast.models.formats import diffusers
+
+STEM = diffusers.WEIGHTS
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [".fp16.safetensors", "-{}-of-00002.safetensors", ".fp16-{}-of-00002.safetensors"]
+    + ["-{}-of-00002.fp16.bin"],
+)
+def test_variants_and_shards_load(tmp_path, pattern):
+    unet = random_unet().half().float()
+    diffusers.save(tmp_path, unet, Diffusion(size=16))
+    whole = tmp_path / "unet" / f"{STEM}.safetensors"
+    weights = [(key, value.half()) for key, value in safetensors.torch.load_file(whole).items()]
+    whole.unlink()
+    count = 1 + ("{}" in pattern)
+    for index in range(count):
+        path = whole.with_name(STEM + pattern.format(f"{index + 1:05d}"))
+        save = torch.save if path.suffix == ".bin" else safetensors.torch.save_file
+        save(dict(weights[index::count]), path)
+    torch.testing.assert_close(load_model(tmp_path).network.state_dict(), unet.state_dict())
+    path.unlink()
+    with pytest.raises(InputError, match="one of its shards"):
+        load_model(tmp_path)
+
+
+def test_one_form_of_each_part_is_downloaded(tmp_path, monkeypatch):
+    wanted = ["model_index.json", "unet/config.json", "tokenizer/merges.txt"]
+    wanted += [f"unet/{STEM}.fp16-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    wanted += [f"vae/{STEM}.safetensors", "text_encoder/pytorch_model.bin"]
+    others = ["v1-5.ckpt", "model.safetensors", f"unet/{STEM}.fp16.bin", f"vae/{STEM}.fp16.safetensors"]
+    others += [f"unet/{STEM}.non_ema.safetensors", "onnx/config.json"]
+    asked = []
+
+    def snapshot(name, local_files_only=False, allow_patterns=()):
+        asked.extend(allow_patterns)
+        return tmp_path  # in the cache, but not whole
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: others + wanted)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+    assert hub.download("some/model") == tmp_path and sorted(asked) == sorted(wanted)
