@@ -230,7 +230,9 @@ class Hdf5(Array):
             yield file[self.key]
 
     def _save(self, path: Path, layout: str, header: Header, pieces: Iterator[np.ndarray]) -> None:
-        with replacing(path) as temporary, require("h5py", "science").File(temporary, "w") as file:
+        h5py = require("h5py", "science")
+        # Through a file of ours: with its own, HDF5 crashes on a full disk.
+        with replacing(path) as at, at.open("w+b") as stream, h5py.File(stream, "w") as file:
             dataset = file.create_dataset(self.key, *header, track_times=False)
             for axis, label in zip(dataset.dims, self.result_axes(layout), strict=False):
                 axis.label = label

@@ -31,11 +31,13 @@ def download(hub_id: str) -> Path:
     import huggingface_hub as hub  # slow to import
 
     cached = None
-    with suppress(OSError, ValueError):  # not there, or not whole
-        cached = Path(hub.snapshot_download(hub_id, local_files_only=True))
-        diffusers.files_of(cached)
-        return cached
     try:
+        for name in ("model_index.json", "config.json"):
+            if isinstance(found := hub.try_to_load_from_cache(hub_id, name), str):
+                cached = Path(found).parent
+        with suppress(InputError):  # it is not whole, or is more than a U-Net
+            if cached and diffusers.files_of(cached):
+                return cached
         wanted = wanted_files(hub.list_repo_files(hub_id))
         return Path(hub.snapshot_download(hub_id, allow_patterns=wanted))
     except Exception as error:

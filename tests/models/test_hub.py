@@ -38,14 +38,21 @@ def test_one_form_of_each_part_is_downloaded(tmp_path, monkeypatch):
     wanted = ["model_index.json", "unet/config.json", "tokenizer/merges.txt"]
     wanted += [f"unet/{STEM}.fp16-0000{n}-of-00002.safetensors" for n in (1, 2)]
     wanted += [f"vae/{STEM}.safetensors", "text_encoder/pytorch_model.bin"]
-    others = ["v1-5.ckpt", "model.safetensors", f"unet/{STEM}.fp16.bin", f"vae/{STEM}.fp16.safetensors"]
+    others = [
+        "v1-5.ckpt",
+        "model.safetensors",
+        f"unet/{STEM}.fp16.bin",
+        f"vae/{STEM}.fp16.safetensors",
+    ]
     others += [f"unet/{STEM}.non_ema.safetensors", "onnx/config.json"]
     asked = []
 
-    def snapshot(name, local_files_only=False, allow_patterns=()):
+    def snapshot(name, allow_patterns):
         asked.extend(allow_patterns)
-        return tmp_path  # in the cache, but not whole
+        return tmp_path
 
+    partial = str(tmp_path / "model_index.json")  # in the cache, but not whole
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: partial)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: others + wanted)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
     assert hub.download("some/model") == tmp_path and sorted(asked) == sorted(wanted)
