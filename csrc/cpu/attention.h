@@ -38,14 +38,12 @@ class Attention {
  private:
   // K^T and V, as the panels that a product reads.
   void pack(const float* k, const float* v, int64_t worker) const {
-    const float scale = 1 / sqrtf(float(a.depth));
     for (int64_t first = 0; first < a.tokens; first += kPanel) {
       const int64_t width = panel_width(first, a.tokens);
       float* panel = keys.slice(worker) + first * a.depth;
-      for (int64_t t = 0; t < width; ++t) {
-        const float* key = k + smaller(first + t, a.tokens - 1) * pitch;
-        for (int64_t c = 0; c < a.depth; ++c) panel[c * width + t] = key[c] * scale;
-      }
+      const int64_t count = smaller(width, a.tokens - first);
+      if (count < width) std::memset(panel, 0, 4 * width * a.depth);
+      transpose(k + first * pitch, pitch, count, a.depth, panel, width);
     }
     for (int64_t first = 0; first < a.depth; first += kPanel) {
       const int64_t width = panel_width(first, a.depth);
@@ -56,15 +54,17 @@ class Attention {
     }
   }
 
-  // Leaves exp(score - the largest), and returns their sum. Lanes past the end repeat the last key.
+  // Turns products into weights, and returns their sum.
   SDDM_INLINE float exponentiate(float* row) const {
+    const float scale = 1 / sqrtf(float(a.depth));
+    for (int64_t t = a.tokens; t % kLanes; ++t) row[t] = row[0];
     Vec largest = load(row), sum{};
     for (int64_t t = kLanes; t < a.tokens; t += kLanes) largest = larger(largest, load(row + t));
     float peak = largest[0];
     for (int i = 1; i < kLanes; ++i) peak = larger(peak, largest[i]);
     for (int64_t t = 0; t < a.tokens; t += kLanes) {
       // Smaller weights count for nothing, and would lead to slow denormals.
-      const Vec weight = Math::exp(Math::clip(load(row + t) - peak, -50.0f, 0.0f));
+      const Vec weight = Math::exp(Math::clip((load(row + t) - peak) * scale, -50.0f, 0.0f));
       store(row + t, weight);
       sum += keep(first_lanes(a.tokens - t), weight);
     }

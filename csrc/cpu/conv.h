@@ -13,6 +13,7 @@ template <class S>
 class Convolution {
   static constexpr int N = S::kPoints, M = S::kOutputs;
   static constexpr int64_t kMostShared = 132;
+  static constexpr int64_t kSlab = 64;  // input channels
 
  public:
   Convolution(const ConvArgs& a, int64_t threads)
@@ -41,12 +42,9 @@ class Convolution {
  private:
   // As many tiles as stay in the second cache, but enough to pay for reading the weights.
   int64_t chunk_size() const {
-    const int64_t fitting =
-        (1 << 16) / (S::kPositions * (tiles.pitch + smaller<int64_t>(kPanel, a.out_channels)));
-    return ceil_div(
-               larger(fitting, smaller<int64_t>(48, tiles.input.channels * a.out_channels / 256)),
-               kRows) *
-           kRows;
+    const int64_t floats = S::kPositions * (tiles.pitch + smaller<int64_t>(kPanel, a.out_channels));
+    const int64_t paying = smaller<int64_t>(36, tiles.input.channels * a.out_channels / 256);
+    return kRows * larger<int64_t>(1, ceil_div(larger((1 << 16) / floats, paying), kRows));
   }
 
   // A few spans of chunks for each thread, in case one thread is held up.
@@ -73,15 +71,17 @@ class Convolution {
         if (i + 1 < chunks) foresee(span.part(i + 1, chunks), ahead);
         ahead.pace(panels * ceil_div(range.count, kRows) * weights_per_channel);
         tiles.transform(range, worker, input, input_stride);
-        for (int64_t first = 0; first < a.out_channels; first += kPanel)
-          finish(range, index, first, input, packed + first * weights_per_channel, worker, ahead);
+        for (int64_t first = 0; first < a.out_channels; first += kPanel) {
+          multiply_packed(range, first, input, packed, products.slice(worker), ahead);
+          write_panel(range, index, first, products.slice(worker));
+        }
       }
     });
   }
 
   // With few tiles, the weights are the larger part: each thread reads only its own panels.
   void share_panels() const {
-    const Scratch own(a.packed ? 0 : weights_per_channel * kPanel, threads);
+    const Scratch slabs(a.packed ? 0 : S::kPositions * odd_lines(kSlab * kPanel), threads);
     parallel_evenly(threads, threads, [&](int64_t index, int64_t worker) {
       const int64_t from = all.count * index / threads, to = all.count * (index + 1) / threads;
       tiles.transform({from, to - from}, worker, inputs.slice() + from * tiles.pitch, input_stride);
@@ -90,11 +90,13 @@ class Convolution {
       const int64_t first = task / spans * kPanel;
       const Range range = all.part(task % spans, spans);
       if (!range.count) return;
-      if (!a.packed) pack_panel<S>(unpacked(nullptr), first, own.slice(worker));
-      const float* panel = a.packed ? a.packed + first * weights_per_channel : own.slice(worker);
-      Lookahead nothing;
-      finish(range, task % spans, first, inputs.slice() + range.first * tiles.pitch, panel, worker,
-             nothing);
+      const float* input = inputs.slice() + range.first * tiles.pitch;
+      Lookahead ahead;
+      if (a.packed)
+        multiply_packed(range, first, input, a.packed, products.slice(worker), ahead);
+      else
+        multiply_unpacked(range, first, input, slabs.slice(worker), products.slice(worker), ahead);
+      write_panel(range, task % spans, first, products.slice(worker));
     });
   }
 
@@ -118,16 +120,45 @@ class Convolution {
   }
 
   // Products lie as [tile][position][channel of the panel].
-  __attribute__((noinline)) void finish(Range range, int64_t span, int64_t first,
-                                        const float* input, const float* panel, int64_t worker,
-                                        Lookahead& ahead) const {
+  void multiply_packed(Range range, int64_t first, const float* input, const float* packed,
+                       float* product, Lookahead& ahead) const {
     const int64_t depth = tiles.input.channels, width = panel_width(first, a.out_channels);
-    float* product = products.slice(worker);
+    const float* panel = packed + first * weights_per_channel;
     for (int position = 0; position < S::kPositions; ++position)
       multiply(
           {input + position * input_stride, tiles.pitch, 1, range.count, depth,
            panel + position * depth * width, width, product + position * width, product_stride},
           ahead);
+  }
+
+  // Weights are transformed a slab at a time, and never leave the cache.
+  void multiply_unpacked(Range range, int64_t first, const float* input, float* slab,
+                         float* product, Lookahead& ahead) const {
+    const int64_t depth = tiles.input.channels, width = panel_width(first, a.out_channels);
+    const auto slab_at = [&](int64_t output, int64_t from) {
+      return Slab{output, from, smaller(kSlab, depth - from)};
+    };
+    const int64_t stride = odd_lines(kSlab * width);
+    for (int64_t from = 0; from < depth; from += kSlab) {
+      const Slab now = slab_at(first, from);
+      ahead.clear();
+      foresee_slab(unpacked(nullptr),
+                   from + kSlab < depth ? slab_at(first, from + kSlab)
+                                        : slab_at(smaller(first + kPanel, a.out_channels), 0),
+                   S::kTaps * S::kTaps, ahead);
+      ahead.pace(ceil_div(range.count, kRows) * S::kPositions * now.inputs);
+      pack_slab<S>(unpacked(nullptr), now, slab, stride);
+      for (int position = 0; position < S::kPositions; ++position)
+        multiply(
+            {input + position * input_stride + from, tiles.pitch, 1, range.count, now.inputs,
+             slab + position * stride, width, product + position * width, product_stride, from > 0},
+            ahead);
+    }
+  }
+
+  __attribute__((noinline)) void write_panel(Range range, int64_t span, int64_t first,
+                                             const float* product) const {
+    const int64_t width = panel_width(first, a.out_channels);
     constexpr int kAcross = N == 1 ? 16 : 1;  // tiles at a time
     tiles.for_each_run(range, [&](const Run& run) SDDM_LAMBDA {
       for (int64_t t = 0; t < run.count; t += kAcross) {

@@ -128,10 +128,8 @@ class ConvolutionGradient {
       for (int64_t i = 0; i < size; ++i)
         for (int64_t c = i * kPanel; c < i * kPanel + width; ++c)
           total[c] += totals.slice(span)[panel * size * kPanel + c];
-    for (int64_t from = 0; from < size; from += 64)
-      for (int64_t c = 0; c < smaller(width, a.out_channels - first); ++c)
-        for (int64_t i = from; i < smaller(from + 64, size); ++i)
-          a.weight_gradient[(first + c) * size + i] = total[i * kPanel + c];
+    transpose(total, kPanel, size, smaller(width, a.out_channels - first),
+              a.weight_gradient + first * size, size);
   }
 
   const ConvArgs& a;

@@ -68,11 +68,18 @@ struct Product {
   int64_t width;
   float* c;
   int64_t c_stride;
+  bool adds = false;  // to C
 };
 
 template <int kCount, int kWide>
 SDDM_INLINE void multiply_rows(const Product& p, int64_t first, Stream one, Stream other) {
+  float* c = p.c + first * p.c_stride;
+  const int64_t c_stride = p.c_stride;
   Vec sums[kCount][kWide] = {};
+  if (p.adds) {
+    SDDM_UNROLL for (int row = 0; row < kCount; ++row) SDDM_UNROLL for (int v = 0; v < kWide; ++v)
+        sums[row][v] = load(c + row * c_stride + v * kLanes);
+  }
   // Three pointers and one stride reach all the rows, which leaves registers for the streams.
   const int64_t apart = p.row_stride, along = p.depth_stride;
   const float* pairs[(kCount + 1) / 2];
@@ -90,8 +97,6 @@ SDDM_INLINE void multiply_rows(const Product& p, int64_t first, Stream one, Stre
     }
     SDDM_UNROLL for (auto& pair : pairs) pair += along;
   } while ((b += kWide * kLanes) != end);
-  float* c = p.c + first * p.c_stride;
-  const int64_t c_stride = p.c_stride;
   SDDM_UNROLL for (int row = 0; row < kCount; ++row) SDDM_UNROLL for (int v = 0; v < kWide; ++v)
       store(c + row * c_stride + v * kLanes, sums[row][v]);
 }

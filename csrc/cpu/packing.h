@@ -13,43 +13,69 @@ inline int64_t packed_size(int64_t tile, int64_t resample, int64_t inputs, int64
          whole_lanes(outputs);
 }
 
-// Packs the panel that starts at output channel `first`.
+// One panel's weights, for some of the input channels.
+struct Slab {
+  int64_t first_output, first_input, inputs;
+};
+
+// To [position][input channel][output channel].
 template <class S>
-__attribute__((noinline)) void pack_panel(const PackArgs& a, int64_t first, float* panel) {
+__attribute__((noinline)) void pack_slab(const PackArgs& a, Slab slab, float* to, int64_t stride) {
   constexpr int kTaps = S::kTaps, kArea = kTaps * kTaps, kBlock = 16;
-  const int64_t depth = a.in_channels, width = panel_width(first, a.out_channels);
-  const int64_t in_stride = a.turned ? a.out_channels : 1, out_stride = a.turned ? 1 : depth;
-  // A block of input channels is gathered first, so that each position gets a run of whole lines.
-  float taps[kBlock][kArea][kPanel] = {};
-  for (int64_t from = 0; from < depth; from += kBlock) {
-    const int64_t block = smaller<int64_t>(kBlock, depth - from);
-    for (int64_t c = 0; c < smaller(width, a.out_channels - first); ++c)
-      for (int64_t k = 0; k < block; ++k) {
-        const float* filter =
-            a.weight + ((first + c) * out_stride + (from + k) * in_stride) * kArea;
-        SDDM_UNROLL for (int t = 0; t < kArea; ++t) taps[k][t][c] = filter[t];
-      }
-    for (int64_t k = 0; k < block; ++k)
-      for (int64_t c = 0; c < width; c += kLanes)
+  const int64_t width = panel_width(slab.first_output, a.out_channels);
+  const bool turned = a.turned;
+  alignas(64) float taps[kBlock][kArea][kLanes];
+  for (int64_t c = 0; c < width; c += kLanes) {
+    const int64_t output = slab.first_output + c,
+                  lanes = smaller<int64_t>(kLanes, a.out_channels - output);
+    if (lanes < kLanes) std::memset(taps, 0, sizeof(taps));
+    for (int64_t from = 0; from < slab.inputs; from += kBlock) {
+      const int64_t input = slab.first_input + from,
+                    block = smaller<int64_t>(kBlock, slab.inputs - from);
+      if (!turned)
+        transpose(a.weight + (output * a.in_channels + input) * kArea, a.in_channels * kArea, lanes,
+                  block * kArea, &taps[0][0][0], kLanes);
+      for (int64_t k = 0; turned && k < block; ++k)
+        transpose(a.weight + ((input + k) * a.out_channels + output) * kArea, kArea, lanes, kArea,
+                  &taps[k][0][0], kLanes);
+      for (int64_t k = 0; k < block; ++k)
         both_axes<kTaps>(
             S::weight,
             [&](int i, int j) SDDM_LAMBDA {
-              return load(taps[k][a.turned ? kArea - 1 - i * kTaps - j : i * kTaps + j] + c);
+              return load(taps[k][turned ? kArea - 1 - i * kTaps - j : i * kTaps + j]);
             },
             [&](int i, const Line<S::kPoints>& line) SDDM_LAMBDA {
               SDDM_UNROLL for (int j = 0; j < S::kPoints; ++j)
-                  store(panel + ((i * S::kPoints + j) * depth + from + k) * width + c, line[j]);
+                  store(to + (i * S::kPoints + j) * stride + (from + k) * width + c, line[j]);
             });
+    }
+  }
+}
+
+inline void foresee_slab(const PackArgs& a, Slab slab, int64_t area, Lookahead& ahead) {
+  const int64_t outputs = smaller<int64_t>(kPanel, a.out_channels - slab.first_output);
+  for (int64_t i = 0; i < (a.turned ? slab.inputs : outputs); ++i) {
+    if (a.turned)
+      ahead.add(a.weight + ((slab.first_input + i) * a.out_channels + slab.first_output) * area,
+                outputs * area);
+    else
+      ahead.add(a.weight + ((slab.first_output + i) * a.in_channels + slab.first_input) * area,
+                slab.inputs * area);
   }
 }
 
 inline void pack_weights(const PackArgs& a, const Launch& launch) {
   prefer_huge_pages(a.packed, 4 * packed_size(a.tile, a.resample, a.in_channels, a.out_channels));
+  const int64_t depth = a.in_channels, slabs = ceil_div(depth, 16);
   with_scheme(a.tile, a.resample, [&](auto s) {
-    parallel_evenly(ceil_div(a.out_channels, kPanel), launch.threads, [&](int64_t panel, int64_t) {
-      const int64_t first = panel * kPanel;
-      pack_panel<decltype(s)>(a, first, a.packed + first * s.kPositions * a.in_channels);
-    });
+    parallel_evenly(ceil_div(a.out_channels, kPanel) * slabs, launch.threads,
+                    [&](int64_t task, int64_t) {
+                      const int64_t first = task / slabs * kPanel, from = task % slabs * 16;
+                      const int64_t width = panel_width(first, a.out_channels);
+                      pack_slab<decltype(s)>(a, {first, from, smaller<int64_t>(16, depth - from)},
+                                             a.packed + first * s.kPositions * depth + from * width,
+                                             depth * width);
+                    });
   });
 }
 

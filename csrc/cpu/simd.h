@@ -89,6 +89,48 @@ SDDM_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, I...>) {
   return Vec{(I % 2 ? b : a)[kFrom + I / 2]...};
 }
 
+// Swaps the off-diagonal blocks, kSide lanes wide, of two rows.
+template <int kSide, int... I>
+SDDM_INLINE void swap_blocks(Vec& upper, Vec& lower, std::integer_sequence<int, I...>) {
+  const Vec a = upper, b = lower;
+  upper = Vec{(I & kSide ? b : a)[I & ~kSide]...};
+  lower = Vec{(I & kSide ? b : a)[I | kSide]...};
+}
+
+template <int kSide = kLanes / 2>
+SDDM_INLINE void transpose(Vec (&square)[kLanes]) {
+  SDDM_UNROLL for (int i = 0; i < kLanes; ++i) if (!(i & kSide))
+      swap_blocks<kSide>(square[i], square[i | kSide], EachLane{});
+  if constexpr (kSide > 1) transpose<kSide / 2>(square);
+}
+
+// to[column][row] = from[row][column]
+__attribute__((noinline)) inline void transpose(const float* from, int64_t from_stride,
+                                                int64_t rows, int64_t columns, float* to,
+                                                int64_t to_stride) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    const float* corner = from + row * from_stride;
+    int64_t column = 0;
+    for (; row + kLanes <= rows && column + kLanes / 2 <= columns; column += kLanes) {
+      const int64_t count = columns - column;
+      Vec square[kLanes];
+      if (count >= kLanes) {
+        SDDM_UNROLL for (int i = 0; i < kLanes; ++i) square[i] =
+            load(corner + i * from_stride + column);
+      } else {
+        SDDM_UNROLL for (int i = 0; i < kLanes; ++i) square[i] =
+            load(corner + i * from_stride + column, count % kLanes);
+      }
+      transpose(square);
+      SDDM_UNROLL for (int i = 0; i < kLanes; ++i) if (i < count)
+          store(to + (column + i) * to_stride + row, square[i]);
+    }
+    for (; column < columns; ++column)
+      for (int64_t i = 0; i < smaller<int64_t>(kLanes, rows - row); ++i)
+        to[column * to_stride + row + i] = corner[i * from_stride + column];
+  }
+}
+
 template <class... Rest>
 SDDM_INLINE Vec polynomial(Vec x, float constant, Rest... rest) {
   if constexpr (sizeof...(rest) == 0)

@@ -19,6 +19,8 @@ STRIDE = HALVE + 1  # one more way to resample: a stride of two
 _LANES = 16  # of the widest instruction set
 # Reading a transformed weight from memory takes as long as multiplying this many tiles by it.
 _TILES_A_READ = 16
+# Such a layer's transformed weights would take tens of megabytes, and save a small map little time.
+_MOST_WEIGHTS_KEPT, _SMALL_MAP = 2**21, 2048
 
 
 class Activation(NamedTuple):
@@ -159,7 +161,9 @@ def fused_conv(
         sums = torch.empty((images, 2, channels), dtype=torch.float64, device="cpu")
         out.channel_sums = fields["out_sums"] = sums  # type: ignore[attr-defined]
     weight, cache, bias, resample, _, turned = filters
-    if cache is None:
+    if cache is None or (
+        weight.numel() > _MOST_WEIGHTS_KEPT and images * height * width <= _SMALL_MAP
+    ):
         fields |= {"weight": plain(weight), "turned": turned}
     else:
         fields["packed"] = cache.of(weight, fields["tile"], resample, turned)
