@@ -19,7 +19,7 @@ def join(sources: Sequence[Tensor]) -> Tensor:
 
 def resampled(x: Tensor, resample: int) -> Tensor:
     if resample == DOUBLE:
-        with torch.autocast(x.device.type, enabled=False):  # it would go to float32, and stay there
+        with torch.autocast("cuda", enabled=False):  # it would go to float32, and stay there
             return F.interpolate(x, scale_factor=2.0, mode="nearest")
     return F.avg_pool2d(x, 2) if resample == HALVE else x
 
