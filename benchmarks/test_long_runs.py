@@ -1,28 +1,14 @@
 """How whole commands' time and memory grow with their input."""
 
-import re
-import subprocess
-import sys
-import time
-
 import numpy as np
+from commands import COMMAND, measure
 from support import save_random_model, write_pictures
-
-# The peak that wait4 reports would include the parent's.
-WITH_STATUS = """
-import atexit, runpy
-atexit.register(lambda: print(open("/proc/self/status").read()))
-runpy.run_module("sddm_fast", run_name="__main__")
-"""
 
 
 def command(*arguments):
     """Its seconds and its peak MiB."""
-    began = time.perf_counter()
-    output = subprocess.check_output(
-        [sys.executable, "-c", WITH_STATUS, *map(str, arguments)], text=True
-    )
-    return time.perf_counter() - began, int(re.findall(r"VmHWM:\s*(\d+)", output)[0]) / 1024
+    timing = measure(COMMAND, *arguments)
+    return timing.seconds, timing.mebibytes
 
 
 def test_many_pictures(tmp_path, toy, note):
