@@ -10,6 +10,7 @@ from sddm_fast.jobs.job import Handling, Job
 from sddm_fast.models.hints import Hints
 from sddm_fast.options import backend_option, device_option, option
 from sddm_fast.sampling.settings import Settings
+from sddm_fast.start import importing
 
 _FAILURES_SHOWN = 50
 
@@ -42,8 +43,9 @@ def sample(request: Request, settings: Settings, handling: Handling, hints: Hint
         **asdict(handling),
     )
 
-    from sddm_fast.jobs.demo import run_demo
-    from sddm_fast.jobs.run import run_job
+    with importing():
+        from sddm_fast.jobs.demo import run_demo
+        from sddm_fast.jobs.run import run_job
 
     failures = run_demo(demo, job) if request.demo else run_job(job)
     for line in failures[:_FAILURES_SHOWN]:

@@ -3,6 +3,7 @@
 One serves every source. A stack pairs by index, a folder by name, and a list by position.
 """
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ class Companion:
         self.options = ReadOptions(channels, self.mask, crop=crop, bands=options.bands)
         self.by_name: dict[str, Source] | None = None
         self.shared: Stack | None = None
+        self.read = functools.lru_cache(maxsize=1)(self._read)  # one file often serves all
         if isinstance(given, str | Path):
             sources = group_bands(find_sources([Path(given)]), options.bands)
             if Path(given).is_dir():
@@ -57,6 +59,8 @@ class Companion:
         def opened(options: ReadOptions) -> Stack:
             if isinstance(value, Source):
                 return open_source(value, options)
+            if isinstance(value, Image.Image):
+                value.load()  # now, and not by two readers at once
             return held(self.kind, value, options)
 
         try:
@@ -99,7 +103,7 @@ class Companion:
             )
         return partner, place if partner.count == total > stack.count else range(partner.count)
 
-    def read(self, partner: Stack, index: int, sides: tuple[int, int]) -> np.ndarray:
+    def _read(self, partner: Stack, index: int, sides: tuple[int, int]) -> np.ndarray:
         """`sides` are the result's."""
         values = partner.read(index)
         if not self.mask:

@@ -1,5 +1,6 @@
 """sddm_fast.translate"""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import fields
@@ -105,6 +106,10 @@ def _translate_list(
     chosen = hardware.choose(model.device or "cpu", call.get("backend") or model.backend)
     translator = Translator(model, chosen, handling, keywords)
 
+    uses = Counter(map(id, values))
+    for value in values:
+        if isinstance(value, Image.Image) and uses[id(value)] > 1:
+            value.load()  # now, and not by two readers at once
     opened = [_opened(n, value, translator.options) for n, value in enumerate(values)]
     *starts, total = np.cumsum([0, *(stack.count for _, stack in opened)]).tolist()
     Call(keys=(keys := call.pop("keys", None)), names=call.pop("names", None)).labels(total)
