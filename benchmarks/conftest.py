@@ -1,7 +1,9 @@
 """Options, and the table of ratios that ends a run."""
 
 import ctypes
+import sys
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,11 +19,11 @@ TARGETS = {
         ("feature_pull", "reference"): 10,
         ("feature_pull", "compiled"): 3,
         ("training s2c", "eager"): 1,
-        **{(f"forward {name}", "eager"): 2 for name in ("adm_afhq", "cifar10")},
+        ("forward adm_afhq, no attention", "ncnn"): 2,
         **{
-            (f"forward {name}", peer): 1.7
+            (f"forward {name}", peer): 2
             for name in ("adm_afhq", "cifar10")
-            for peer in ("compiled", "onnxruntime", "openvino")
+            for peer in ("eager", "eager channels-last", "compiled", "onnxruntime", "openvino")
         },
     },
     "cuda": {
@@ -42,16 +44,21 @@ _notes: list[str] = []
 
 def pytest_addoption(parser):
     parser.addoption("--toy", action="store_true", help="tiny sizes, to check that it all runs")
-    parser.addoption("--warm-heap", action="store_true", help="never give freed memory back")
+    parser.addoption("--conversions", type=Path, help="a folder that keeps the peers' networks")
 
 
 def pytest_configure(config):
-    # glibc hands freed memory back, and the next call pays for its page faults. The reference, with
-    # its many temporaries, pays most; this shows the ratios without that cost.
-    if config.getoption("--warm-heap"):
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+    # glibc hands freed memory back, and the next call pays for its page faults. Peers with many
+    # temporaries would pay most, so everyone gets a heap that keeps what it has.
+    if sys.platform == "linux":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+@pytest.fixture(scope="session")
+def conversions(request, tmp_path_factory):
+    return request.config.getoption("--conversions") or tmp_path_factory.mktemp("conversions")
 
 
 @pytest.fixture(scope="session")
@@ -107,11 +114,18 @@ def pytest_terminal_summary(terminalreporter, config):
     for group, times in _medians.items():
         ours = min((seconds for name, seconds in times.items() if name in OURS), default=None)
         for name, seconds in times.items():
-            line = f"{group:<24}{name:<24}{1e3 * seconds:>12.3f} ms"
+            line = f"{group:<32}{name:<24}{1e3 * seconds:>12.3f} ms"
             if ours and name not in OURS:
                 line += f"{seconds / ours:>8.2f} x ours"
                 if target := targets.get((group, name)):
                     line += f"   target {target}: {'met' if seconds / ours >= target else 'MISSED'}"
             terminalreporter.write_line(line)
+    times = _medians.get("translation", {})
+    plain = {name: seconds for name, seconds in times.items() if "ours" not in name}
+    if plain and "ours" in times:
+        best = min(plain, key=plain.get)
+        _notes.append(
+            f"translation: {plain[best] / times['ours']:.2f} x the strongest plain PyTorch, {best}"
+        )
     for line in _notes:
         terminalreporter.write_line(line)

@@ -9,7 +9,6 @@ import torch
 from networks import network
 
 from sddm_fast import translate
-from sddm_fast.models.layer import Layer
 
 
 def _status(field: str) -> int:
@@ -37,4 +36,4 @@ def translation_memory(backend: str, device: torch.device, toy: bool) -> tuple[i
     model = network("adm_afhq", backend, device, toy)
     images = torch.rand(1, 3, model.config.size, model.config.size, device=device)
     peak = peak_extra_bytes(lambda: translate(model, images, steps=3, policy=1), device)
-    return peak, sum(m.packed.nbytes for m in model.modules() if isinstance(m, Layer))
+    return peak, sum(m.packed.nbytes for m in model.modules() if hasattr(m, "packed"))

@@ -21,12 +21,15 @@ ADM_AFHQ = UNetConfig(
     scale_shift=True,
     residual_resampling=True,
 )
+# That of the galaxy model, and of the preset `tiny`, in commit a86e290.
+GALAXY = UNetConfig(
+    10, 5, (32, 48), blocks=1, middle_attention=False, groups=0, scale_shift=True, time_width=64
+)
+PAIRED = Diffusion(channels=5, size=128, condition_channels=5)
 SEEDED = {
+    "galaxy": (GALAXY, PAIRED),
     "adm_afhq": (ADM_AFHQ, Diffusion(learned_variance=True)),
-    "s2c": (
-        replace(PRESETS["s2c"].unet, in_channels=10, out_channels=5),
-        Diffusion(channels=5, size=128, condition_channels=5),
-    ),
+    "s2c": (replace(PRESETS["s2c"].unet, in_channels=10, out_channels=5), PAIRED),
 }
 
 
@@ -40,3 +43,8 @@ def network(name: str, backend: str, device: torch.device, toy: bool) -> Model:
     model = Model(UNet(unet), config, backend).to(device).eval().requires_grad_(False)
     # Peers get the layout that is fastest for them, too.
     return model.to(memory_format=torch.channels_last) if device.type == "cuda" else model
+
+
+def smooth_pictures(count: int, side: int) -> torch.Tensor:
+    coarse = torch.rand(count, 3, 8, 8, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return torch.nn.functional.interpolate(coarse, side, mode="bilinear")

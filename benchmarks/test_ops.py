@@ -10,9 +10,9 @@ from memory import peak_extra_bytes
 from support import relative_error
 
 from sddm_fast import ops
+from sddm_fast.models.runner import without_tf32
 from sddm_fast.ops import backends
 from sddm_fast.sampling.energies import filter_bank
-from sddm_fast.sampling.network import without_tf32
 
 KERNELS = ["triton", "cuda"] if torch.cuda.is_available() else ["cpu"]
 OPS = ["block_moments", "project", "restrict", "min_norm", "manifold_step", "feature_pull"]

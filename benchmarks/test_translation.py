@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 from memory import translation_memory
-from networks import network
+from networks import network, smooth_pictures
 
 from sddm_fast import translate
 from sddm_fast.models.model import Model
@@ -14,17 +14,18 @@ from sddm_fast.models.model import Model
 _results = {}
 
 
-@pytest.mark.parametrize("contender", ["ours", "eager", "compiled", "ours, paper preset"])
+@pytest.mark.parametrize(
+    "contender", ["ours", "eager", "eager channels-last", "compiled", "ours, paper preset"]
+)
 def test_translation(contender, timed, device, toy, note):
     on_gpu = device.type == "cuda"
-    if contender == "compiled" and not on_gpu:
-        pytest.skip("on a CPU, test_network.py has the compiler")
     model = network("adm_afhq", "auto" if "ours" in contender else "reference", device, toy)
+    if contender in ("eager channels-last", "compiled"):
+        model.network.to(memory_format=torch.channels_last).channels_last = True
     if contender == "compiled":
-        model = Model(torch.compile(model.network, dynamic=False), model.config, "reference")
-    torch.manual_seed(0)
-    coarse = torch.rand(16 if on_gpu else 1, 3, 8, 8, device=device) * 2 - 1
-    images = torch.nn.functional.interpolate(coarse, model.config.size, mode="bilinear")
+        compiled = torch.compile(model.network, dynamic=False, options={"freezing": not on_gpu})
+        model = Model(compiled, model.config, "reference")
+    images = smooth_pictures(16 if on_gpu else 1, model.config.size).to(device)
     settings = {"precision": "bfloat16" if on_gpu else "float32"}
     settings |= {"preset": "paper"} if "paper" in contender else {}
     calls = []
@@ -33,11 +34,13 @@ def test_translation(contender, timed, device, toy, note):
         calls.clear()
         return translate(model, images, on_step=calls.append, **settings)
 
-    # On a CPU the one run includes transforming the weights.
-    _results[contender] = result = timed("translation", contender, run, 1, warm_up=on_gpu)
+    if not on_gpu:  # compiles, transforms the weights and warms the heap, in a call or two
+        translate(model, images, steps=3, policy=1)
+    rounds = 1 if on_gpu or "paper" in contender else 3
+    _results[contender] = result = timed("translation", contender, run, rounds, warm_up=on_gpu)
     note(f"translation, {contender}: {len(calls)} network calls")
     assert result.isfinite().all()
-    if contender in ("eager", "compiled") and "ours" in _results:
+    if "ours" not in contender and "ours" in _results:
         difference = (result - _results["ours"]).abs().mean()
         note(f"translation, {contender}: differs from ours by {difference:.1e} on average")
         assert difference < (0.1 if on_gpu else 1e-3)

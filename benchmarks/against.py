@@ -1,0 +1,159 @@
+"""python benchmarks/against.py CHECKOUT: this checkout's speed beside another's, on the CPU.
+
+Both need their kernels built. Each runs in a process of its own, the two take turns, and their
+outputs are compared.
+"""
+
+import argparse
+import copy
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+TOLERANCE = 1e-4
+
+
+class Row(NamedTuple):
+    work: str  # call, step or translation
+    network: str
+    images: int
+    side: int
+    rounds: int
+    target: float  # how many times as fast as commit a86e290 we mean to be
+
+
+ROWS = {
+    "translation": Row("translation", "adm_afhq", 1, 256, 3, 2.3),
+    "adm_afhq": Row("call", "adm_afhq", 1, 256, 7, 1.33),
+    "cifar10-8": Row("call", "cifar10", 8, 32, 15, 1.25),
+    "cifar10-1": Row("call", "cifar10", 1, 32, 45, 1.25),
+    "galaxy": Row("call", "galaxy", 16, 128, 11, 1.5),
+    "train-tiny": Row("step", "galaxy", 16, 32, 31, 1.5),
+    "train-s2c": Row("step", "s2c", 2, 128, 5, 1.5),
+}
+
+
+class Worker:
+    """One row in one checkout. It may use only what both checkouts have."""
+
+    def __init__(self, checkout: Path, row: Row, instructions: str | None) -> None:
+        sys.path.insert(0, str(checkout))
+        import torch
+        from networks import network, smooth_pictures
+
+        from sddm_fast.ops import native
+
+        if not Path(native.__file__).is_relative_to(checkout) or not native.TARGETS:
+            raise SystemExit(f"{checkout} holds no sddm_fast with its kernels built")
+        if instructions:
+            native.BACKENDS["cpu"] = native.Native(native.TARGETS[instructions], "cpu", False)
+        self.row, self.open = row, ExitStack()
+        self.model = network(row.network, "cpu", torch.device("cpu"), toy=False)
+        self.unet, self.t = self.model.network, torch.full((row.images,), 400)
+        torch.manual_seed(0)
+        self.x = torch.randn(row.images, self.unet.config.in_channels, row.side, row.side)
+        if row.work == "translation":
+            self.x = smooth_pictures(row.images, row.side)
+        elif row.work == "step":
+            self.unet.train().requires_grad_()
+            self.optimiser = torch.optim.AdamW(self.unet.parameters(), 1e-5, fused=True)
+        else:  # as in a translation, the weights are checked once
+            self.open.enter_context(torch.no_grad())
+            frozen = getattr(self.model, "frozen", None)
+            if frozen is None:
+                from sddm_fast.ops.packing import frozen
+            self.open.enter_context(frozen())
+
+    def output(self) -> np.ndarray:
+        """What is compared. Defaults may differ, so a translation's settings are spelled out."""
+        from sddm_fast import translate
+
+        if self.row.work == "translation":
+            return translate(
+                self.model, self.x, preset="paper", steps=3, policy=1, keys=[0]
+            ).numpy()
+        if self.row.work == "call":
+            return self.unet(self.x, self.t).numpy()
+        self.unet(self.x, self.t).square().mean().backward()
+        return np.concatenate([p.grad.flatten()[::7] for p in self.unet.parameters()])
+
+    def seconds(self, clock: str) -> float:
+        from sddm_fast import translate
+
+        # A copy has to transform its weights, as a user's first translation does.
+        fresh = copy.deepcopy(self.model) if self.row.work == "translation" else None
+        start = getattr(time, clock)()
+        if fresh is not None:
+            translate(fresh, self.x)
+        elif self.row.work == "call":
+            self.unet(self.x, self.t)
+        else:
+            self.optimiser.zero_grad()
+            self.unet(self.x, self.t).square().mean().backward()
+            self.optimiser.step()
+        return getattr(time, clock)() - start
+
+
+def _start(*arguments: object) -> None:
+    global _worker
+    _worker = Worker(*arguments)
+
+
+def _ask(method: str, *arguments: object) -> object:
+    return getattr(_worker, method)(*arguments)
+
+
+def compare(row: Row, options: argparse.Namespace) -> tuple[float, float, float]:
+    """The other's median seconds, ours, and the relative difference of the outputs."""
+    spawn, clock = multiprocessing.get_context("spawn"), options.clock
+    with ExitStack() as stack:
+        pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(2)]
+        checkouts = (options.checkout.resolve(), Path(__file__).resolve().parents[1])
+        for pool, checkout in zip(pools, checkouts, strict=True):
+            pool.submit(_start, checkout, row, options.instructions).result()
+        theirs, ours = (pool.submit(_ask, "output").result() for pool in pools)
+        times = [
+            [pool.submit(_ask, "seconds", clock).result() for pool in pools]
+            for _ in range(options.rounds or row.rounds)
+        ]
+    before, after = map(statistics.median, zip(*times, strict=True))
+    return before, after, float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rounds", type=int, help="by default, each row's own")
+    parser.add_argument("--instructions", choices=["avx2"], help="as on a CPU without AVX-512")
+    parser.add_argument("--clock", choices=["perf_counter", "process_time"], default="perf_counter")
+    options = parser.parse_args()
+    if options.instructions:
+        os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+        os.environ["ONEDNN_MAX_CPU_ISA"] = os.environ["MKL_ENABLE_INSTRUCTIONS"] = "AVX2"
+    # The idle process's threads would otherwise spin for some milliseconds into the other's turn.
+    os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+    print(f"{'':<12}{'other, ms':>11}{'ours, ms':>11}{'ratio':>7}{'difference':>12}  target")
+    differences = []
+    for name in options.rows:
+        before, after, difference = compare(row := ROWS[name], options)
+        differences.append(difference)
+        print(
+            f"{name:<12}{1e3 * before:>11.1f}{1e3 * after:>11.1f}{before / after:>7.2f}"
+            f"{difference:>12.1e}  {row.target}: {'met' if before / after >= row.target else 'MISSED'}",
+            flush=True,
+        )
+    if not all(difference < TOLERANCE for difference in differences):
+        raise SystemExit(f"the outputs differ by more than {TOLERANCE}")
+
+
+if __name__ == "__main__":
+    main()
