@@ -47,7 +47,7 @@ class Array(Stack):
         self.stored, self.dtype = self._header(options.key)
         if self.dtype.kind not in "buif":
             raise InputError(f"{path} holds {self.dtype} values, not real numbers")
-        stated = None if options.layout else stated_layout(self.axes)
+        stated = None if options.layout else stated_layout(self.axes, options.channels)
         self.axes = self.axes if stated else ""
         self.layout = stated or choose_layout(path, self.stored, options.layout, options.channels)
         self.count, *shape = (math.prod(self._sizes(axis)) for axis in "nchw")

@@ -13,6 +13,7 @@ from sddm_fast.io import wcs
 
 SURFACE_BRIGHTNESS = re.compile(r"beam|sr\b|arcsec|arcmin|deg|^m?k(\b|_)", re.IGNORECASE)
 _STRUCTURE = r"SIMPLE|XTENSION|BITPIX|NAXIS\d*|EXTEND|[PG]COUNT|EXT(NAME|VER)|COMMENT|HISTORY|"
+_BEAM = "BMAJ|BMIN|BPA"
 # (names, words in a number's comment)
 _STORAGE = r"BSCALE|BZERO|BLANK|CHECKSUM|DATASUM|NEXTEND|(ERR|QUAL|SCI)DATA"
 _VALUES = (  # the range, noise and sharpness of the recorded values
@@ -62,15 +63,15 @@ def keep_true(
     if not (0.98 < gain < 1.02 and same_bands and (per_pixel or not regridded)):
         stale.append(_UNITS)
     # We do not know the units of a model that changes them.
-    names = "|".join([*(names for names, _ in stale), *["BUNIT"] * (not 0.8 < gain < 1.25)])
-    if "beam" not in str(header.get("BUNIT", "")).lower():  # there, the beam defines the unit
-        names += "|BMAJ|BMIN|BPA"
+    names = "|".join([_BEAM, *(names for names, _ in stale), *["BUNIT"] * (not 0.8 < gain < 1.25)])
+    # In Jy/beam, the beam defines the unit.
+    kept = _STRUCTURE + f"|{_BEAM}" * ("beam" in str(header.get("BUNIT", "")).lower())
     words = "|".join(words for _, words in stale)
     dropped = []
     for position in reversed(range(len(header))):
         card = header.cards[position]
         name = card.keyword.upper().removeprefix("HIERARCH ")
-        if re.fullmatch(_STRUCTURE, name) or wcs.KEYWORDS.fullmatch(name):
+        if re.fullmatch(kept, name) or wcs.KEYWORDS.fullmatch(name):
             continue
         number = _is_number(card)
         powers = next((p for pattern, p in _POWERS.items() if re.fullmatch(pattern, name)), None)

@@ -12,9 +12,10 @@ _AXES = {"Y": "h", "X": "w", "C": "c", "S": "c"}
 _UNKNOWN = "QI"  # what tifffile calls axes that a file does not name
 
 
-def stated_layout(axes: str) -> str | None:
+def stated_layout(axes: str, bands: int | None) -> str | None:
     """For axes as microscopes name them, as in TCZYX. Here n and c may stand more than once."""
     named = not set(axes) & set(_UNKNOWN) or set(axes) & {"C", "S"}
+    named = named or (axes == "IYX" and bands is None)  # pages, unless a model takes them as bands
     if not (named and axes.count("Y") == axes.count("X") == 1):
         return None
     return "".join(_AXES.get(axis, "n") for axis in axes)

@@ -1,6 +1,7 @@
 """Photos: whatever Pillow decodes, written as PNG."""
 
 import functools
+import logging
 import struct
 import warnings
 from collections.abc import Iterable, Iterator
@@ -162,6 +163,7 @@ class Plane(Tiff):
 
     def _header(self, key: str | None) -> Header:
         with _open(self.paths[0]) as image:
+            self.orientation = _orientation(image)
             return image.size[::-1], np.dtype(np.float32)
 
     @contextmanager
@@ -226,6 +228,7 @@ def _deep_pixels(image: Any) -> np.ndarray | None:
     if image.format == "PNG" and ";16" in image.tile[0][3]:
         import imagecodecs
 
+        logging.getLogger("imagecodecs").setLevel("ERROR")  # it warns of every interlaced file
         return imagecodecs.png_decode(Path(image.filename).read_bytes())
     if image.format == "TIFF" and max(image.tag_v2.get(ExifTags.Base.BitsPerSample, (8,))) > 8:
         import tifffile

@@ -46,7 +46,9 @@ def is_photo(path: Path, options: ReadOptions) -> bool:
 class Tiff(Array):
     read_whole = True
     series: tuple[int, ...] = ()
-    kind, orientation, inverted = "", 1, False
+    mask: int | None = None  # the series that is 0 where there is no data
+    profile: bytes | None = None
+    ome, orientation, inverted = False, 1, False
 
     def _header(self, key: str | None) -> Header:
         path = self.paths[0]
@@ -60,10 +62,14 @@ class Tiff(Array):
                 raise InputError(
                     f"{path} holds unequal pages ({listed(parts)}): name one with --key"
                 )
-            elif spare := len(kinds) - len(self.series):
-                self.notes = (f"{path}: {spare} thumbnail or mask pages were not used",)
             shape, dtype, self.axes = kinds[self.series[0]]
             page = tiff.series[self.series[0]].keyframe
+            if len(self.series) == 1 and self.axes in ("YX", "SYX", "YXS"):
+                masks = (n for n, s in enumerate(tiff.series) if s.keyframe.is_mask)
+                sides = page.imagelength, page.imagewidth
+                self.mask = next((n for n in masks if kinds[n][0] == sides), None)
+            if key is None and (spare := len(kinds) - len(self.series) - (self.mask is not None)):
+                self.notes = (f"{path}: {spare} thumbnail or mask pages were not used",)
             if page.photometric.name == "PALETTE" and not tiff.is_imagej:
                 raise InputError(f"{path} holds palette pages: save them as separate pictures")
             if dtype.kind == "u" and page.bitspersample < 8 * dtype.itemsize:
@@ -71,13 +77,18 @@ class Tiff(Array):
             self.blank = page.nodata if _NO_DATA in page.tags else None
             self.inverted = page.photometric.name == "MINISWHITE"
             self.orientation = int(page.tags.valueof(_ORIENTATION, 1))
-            self.kind = "ome" if tiff.is_ome else ""
+            self.ome, self.profile = tiff.is_ome, page.iccprofile
         if len(self.series) > 1:
-            shape, self.axes = (len(self.series), *shape), f"Q{self.axes}"
+            shape, self.axes = (len(self.series), *shape), f"I{self.axes}"
         return shape, dtype
 
     def _opened(self) -> AbstractContextManager[Any]:
-        return nullcontext(_load(self.paths[0], self.series, self.stamp).reshape(self.stored))
+        values = _load(self.paths[0], self.series, self.stamp).reshape(self.stored)
+        if self.mask is not None:
+            blank = _load(self.paths[0], (self.mask,), self.stamp) == 0
+            blank = blank[..., None] if self.layout.endswith("c") else blank
+            values = np.ma.masked_array(values, np.broadcast_to(blank, values.shape))
+        return nullcontext(values)
 
     def _read(self, index: int, window: Any) -> np.ndarray:
         image = super()._read(index, window)
@@ -96,13 +107,14 @@ class Tiff(Array):
                 joined(header, pieces),
                 photometric="rgb" if self.pictures and samples == 3 else "minisblack",
                 planarconfig=planes if samples > 1 else None,
-                ome=self.kind == "ome" and "Q" not in axes,
+                ome=self.ome and bool(axes) and not set(axes) & set("QI"),
+                iccprofile=self.profile if self.pictures and samples == self.shape[0] else None,
                 metadata={"axes": axes} if axes else {},
                 extratags=[(_ORIENTATION, "H", 1, self.orientation)] * (self.orientation != 1),
             )
 
 
-@functools.lru_cache(maxsize=2)  # a pair of stacks
+@functools.lru_cache(maxsize=2)  # a pair of stacks, or one and its mask
 def _load(path: Path, series: tuple[int, ...], stamp: str) -> np.ndarray:
     with _open(path) as tiff:
         parts = [tiff.series[index].asarray() for index in series]

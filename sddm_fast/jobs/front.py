@@ -22,6 +22,7 @@ from sddm_fast.jobs.companions import COMPANIONS, Companion, held
 from sddm_fast.jobs.job import Handling
 from sddm_fast.jobs.translator import Entry, Item, Translator
 from sddm_fast.models import hardware
+from sddm_fast.models.denoiser import Denoiser
 from sddm_fast.models.loading import as_model, load_model
 from sddm_fast.options import comma_list
 from sddm_fast.sampling.translate import Call
@@ -97,12 +98,12 @@ def _translate_list(
         return {name: value for name, value in given.items() if value is not None}
 
     handling, call = Handling(**taken(Handling)), taken(Call)
-    if not hasattr(model, "config"):  # a bare network is taken to fit the first picture
+    shape: tuple[int, ...] = ()
+    if not (isinstance(model, Denoiser) or hasattr(model, "unet")):
+        # A bare network is taken to fit the first picture.
         options = ReadOptions(None, True, handling.size, handling.crop, layout=handling.layout)
-        like = torch.empty(1, *_opened(0, values[0], options)[1].shape)
-    else:
-        like = torch.empty(0)
-    model = as_model(model, like)
+        shape = _opened(0, values[0], options)[1].shape
+    model = as_model(model, torch.empty(0, *shape))
     chosen = hardware.choose(model.device or "cpu", call.get("backend") or model.backend)
     translator = Translator(model, chosen, handling, keywords)
 

@@ -104,7 +104,7 @@ class Results:
     def _write(self, entry: Entry, results: Callable[[], Iterable]) -> None:
         """`results` gives each image's versions."""
         entry.stack.check_unchanged()
-        gain, bands = self.translator.gain(entry), self.translator.other_bands
+        gain, bands = self.translator.units(entry.stack.per_pixel)[1], self.translator.other_bands
         for version, folder in enumerate(self.job.folders):
             paths = [self.job.out / folder / name for name in self.files(entry)]
             entry.stack.write(paths, (image[version] for image in results()), gain, bands)

@@ -22,6 +22,7 @@ from sddm_fast.sampling.translate import plan_for
 from sddm_fast.sampling.values import translate_values
 
 _UNDER_AUTOGRAD = 4  # times the memory of a plain call
+_ROUGH_GAIN = 0.1  # the stretches tell a change of units no better
 _MOST_HELD_VALUES = 2**28  # in a batch's draws
 
 
@@ -143,15 +144,25 @@ class Translator:
         held = _MOST_HELD_VALUES // (self.channels * self.handling.samples)
         return min(self.hardware.pixel_budget(memory), held) // self.model.codec.zoom**2
 
-    def gain(self, entry: Entry) -> float:
-        """The results' units over the source's. Only a paired model can change them."""
+    def units(self, per_pixel: bool) -> tuple[float, float]:
+        """A factor for the model's results, and then their units over the source's.
+
+        Only a paired model changes units. One that learned to share fluxes among finer pixels does
+        so to a surface brightness too, which the factor undoes.
+        """
         c = self.model.config
         if not (
             c.condition_channels and isinstance(c.source, Stretch) and isinstance(c.target, Stretch)
         ):
-            return 1.0
-        ratio = float(np.median(c.target.softening) / np.median(c.source.softening))
-        return ratio * (c.scale**2 if entry.stack.per_pixel else 1)
+            return 1.0, 1.0
+        area = c.scale**2
+        gain = float(np.median(c.target.softening) / np.median(c.source.softening)) * area
+        gain = 1.0 if abs(gain - 1) < _ROUGH_GAIN else gain
+        if c.instrument and c.instrument.gain:
+            gain = 1 / max(c.instrument.gain, key=lambda band: abs(band - 1))
+        if per_pixel:
+            return 1.0, gain
+        return (area, gain) if 0.8 < gain < 1.25 else (1.0, gain / area)
 
     def pixel_scales(self, entry: Entry) -> tuple[float | None, float | None]:
         """The source's and the results', in arcseconds, as far as they are known."""
@@ -209,5 +220,6 @@ class Translator:
                 cause = str(error).removeprefix(item.name)
                 item.error = InputError(label + (f": {cause}" if cause == str(error) else cause))
                 continue
+            factor = self.units(kind.per_pixel)[0]
             for item, result in zip(sound, results, strict=True):
-                item.draws.append(result)
+                item.draws.append(result if factor == 1 else result * factor)

@@ -128,7 +128,10 @@ def test_a_phone_s_further_frames_and_an_archive_s_other_arrays_are_told(tmp_pat
 def test_every_page_of_a_tiff_is_used(tmp_path):
     for plane in PLANES[0]:
         tifffile.imwrite(tmp_path / "a.tif", plane, append=True)
-    assert np.array_equal(everything(opened(tmp_path / "a.tif", channels=1))[:, 0], PLANES[0])
+    for channels in (1, None):
+        found = everything(opened(tmp_path / "a.tif", channels=channels))
+        assert np.array_equal(found[:, 0], PLANES[0])
+    assert opened(tmp_path / "a.tif", channels=6).shape == PLANES[0].shape
     pictures = [smooth_picture(seed) for seed in range(3)]
     pictures[0].save(tmp_path / "b.tif", save_all=True, append_images=pictures[1:])
     found = everything(opened(tmp_path / "b.tif", **PHOTO)).transpose(0, 2, 3, 1)
@@ -208,3 +211,7 @@ def test_stated_depths_and_blanks_are_obeyed(tmp_path):
     holed = np.where(ramp < 100, -9999, PLANES[0, 0])
     tifffile.imwrite(tmp_path / "b.tif", holed, extratags=[(42113, "s", 0, "-9999")])
     assert np.array_equal(np.isnan(opened(tmp_path / "b.tif").read()[0]), ramp < 100)
+    with tifffile.TiffWriter(tmp_path / "c.tif") as tiff:
+        tiff.write(PLANES[0, 0], metadata=None)
+        tiff.write(ramp >= 100, photometric="mask", subfiletype=4, metadata=None)
+    assert np.array_equal(np.isnan(opened(tmp_path / "c.tif").read()[0]), ramp < 100)

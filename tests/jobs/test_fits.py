@@ -7,6 +7,7 @@ from support import cli
 from sddm_fast import load_model
 from sddm_fast.io.record import read_record
 from sddm_fast.models.formats import run
+from sddm_fast.models.loading import SHIPPED
 
 SKY = np.random.default_rng(0).normal(0, 1, (12, 14)).astype(np.float32)
 TAN = {
@@ -131,6 +132,18 @@ def test_fluxes_are_shared_among_finer_pixels_and_brightnesses_are_not(folder, s
     assert fits.getdata(folder / "out" / "flux.fits").sum() == pytest.approx(total, rel=0.01)
     values, header = fits.getdata(folder / "out" / "brightness.fits", header=True)
     assert values.sum() * header["PIXAR_SR"] / 8e-14 == pytest.approx(total, rel=0.01)
+
+
+def test_a_paired_model_keeps_a_brightness_too(folder):
+    cube = np.load(SHIPPED / "galaxies.npz")["sdss"][0, :, 16:48, 16:48].astype(np.float32)
+    for name, unit in [("flux", "nanomaggy"), ("brightness", "MJy/sr")]:
+        header = fits.Header({"BUNIT": unit, "MAGZP": 22.5})
+        fits.writeto(folder / "in" / f"{name}.fits", cube, header)
+    sample(folder, "sdss-to-cfhtls")
+    flux, header = fits.getdata(folder / "out/flux.fits", header=True)
+    assert (header["BUNIT"], header["MAGZP"]) == ("nanomaggy", 22.5)
+    brightness, header = fits.getdata(folder / "out/brightness.fits", header=True)
+    assert header["BUNIT"] == "MJy/sr" and np.allclose(brightness, 4 * flux, atol=1e-4)
 
 
 def test_wrong_units_are_refused(folder, survey_model):
