@@ -9,9 +9,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sddm_fast.errors import InputError
+from sddm_fast.io.resample import folded, resample
+from sddm_fast.transfer import to_device
 
 BICUBIC_REACH = 2  # in source pixels
 _FAR = 30  # data this many times outside the training range is taken to be in other units
+
+
+def _for_numpy(x: Tensor) -> bool:
+    """On a CPU, NumPy's hyperbolic functions are some 40 times as fast as torch's."""
+    return x.device.type == "cpu" and x.dtype == torch.float32 and not x.requires_grad
+
+
+def asinh(x: Tensor) -> Tensor:
+    return torch.from_numpy(np.arcsinh(x.numpy())) if _for_numpy(x) else x.asinh()
+
+
+@np.errstate(over="ignore")
+def sinh(x: Tensor) -> Tensor:
+    return torch.from_numpy(np.sinh(x.numpy())) if _for_numpy(x) else x.sinh()
 
 
 @dataclass(frozen=True)
@@ -44,19 +60,16 @@ class Stretch:
 
     def _per_band(self, x: Tensor) -> tuple[Tensor, Tensor]:
         rows = torch.tensor([self.offset, self.softening], dtype=x.dtype)
-        offset, softening = rows.to(x.device, non_blocking=True)[:, :, None, None]
+        offset, softening = to_device(rows, x.device)[:, :, None, None]
         return offset, softening
 
     def encode(self, x: Tensor) -> Tensor:
         offset, softening = self._per_band(x)
-        x = (x - offset) / softening
-        # NumPy's is several times faster on a CPU, where it is much of a training batch's cost.
-        plain = x.device.type == "cpu" and x.dtype == torch.float32 and not x.requires_grad
-        return (torch.from_numpy(np.arcsinh(x.numpy())) if plain else x.asinh()) / 2
+        return asinh((x - offset) / softening) / 2
 
     def decode(self, x: Tensor) -> Tensor:
         offset, softening = self._per_band(x)
-        return torch.sinh(2 * x) * softening + offset
+        return sinh(2 * x) * softening + offset
 
     def check(self, name: str, image: np.ndarray) -> None:
         scaled = (image - np.reshape(self.offset, (-1, 1, 1))) / np.reshape(
@@ -134,14 +147,9 @@ def fit_source_stretch(
     return fit_stretch(sources, offset, gain[:, 0] * np.array(target.softening))
 
 
-def upsample(x: Tensor, scale: int) -> Tensor:
-    """Bicubic. Mirrored edges make it keep the mean exactly, so the total grows by scale²."""
-    if scale == 1:
-        return x
-    for axis in (2, 3):
-        around = mirrored(0, x.shape[axis], x.shape[axis], BICUBIC_REACH)
-        x = x.index_select(axis, torch.from_numpy(around).to(x.device, non_blocking=True))
-    return upsample_inside(x, scale)
+def upsample(x: Tensor, scale: float) -> Tensor:
+    """Bicubic. Mirrored edges make it keep the mean, so the total grows by scale²."""
+    return resample(x, [max(round(side * scale), 1) for side in x.shape[-2:]])
 
 
 def upsample_inside(x: Tensor, scale: int) -> Tensor:
@@ -152,8 +160,7 @@ def upsample_inside(x: Tensor, scale: int) -> Tensor:
 
 def mirrored(start: int, count: int, size: int, margin: int) -> np.ndarray:
     """`count` indices from `start`, and a margin on both sides, folded back into `size`."""
-    indices = np.arange(start - margin, start + count + margin) % (2 * size)
-    return np.minimum(indices, 2 * size - 1 - indices)
+    return folded(np.arange(start - margin, start + count + margin), size)
 
 
 def fill_holes(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

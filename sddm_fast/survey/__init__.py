@@ -1,0 +1,1 @@
+"""What a survey telescope recorded, and how to hold a result to it."""

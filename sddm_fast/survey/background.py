@@ -1,0 +1,68 @@
+"""The sky's level and noise, from the image itself. Arrays are (N, C, H, W), with NaN for holes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_QUARTILE = 0.6745  # of a unit normal
+_BLOCK = 8
+_MOST_BLOCKS = 512  # that the noise is measured on
+
+
+class Background(NamedTuple):
+    """Each is (N, C, 1, 1)."""
+
+    level: np.ndarray
+    pixel_noise: np.ndarray
+    # The white noise that would put as much in an aperture: more, where neighbours are correlated.
+    noise: np.ndarray
+
+
+def _quantile(x: np.ndarray, share: float) -> np.ndarray:
+    """Of each band's finite values, or 0. Sorting is many times faster than NumPy's nanquantile."""
+    ordered = np.sort(x.reshape(*x.shape[:2], -1), axis=2)  # NaNs go last
+    if not ordered.shape[2]:
+        return np.zeros((*x.shape[:2], 1, 1), x.dtype)
+    at = (share * np.isfinite(ordered).sum(2, keepdims=True)).astype(int)
+    return np.nan_to_num(np.take_along_axis(ordered, at, 2))[..., None]
+
+
+def blocks_of(images: np.ndarray) -> np.ndarray:
+    """(N, C, blocks, side, side)."""
+    side = min(_BLOCK, *images.shape[2:])
+    rows, columns = (n // side for n in images.shape[2:])
+    cut = images[..., : rows * side, : columns * side]
+    cut = cut.reshape(*images.shape[:2], rows, side, columns, side).swapaxes(3, 4)
+    return cut.reshape(*images.shape[:2], -1, side, side)
+
+
+def _scatter(blocks: np.ndarray, lag: int) -> np.ndarray:
+    """From a difference of four pixels in a square, which slopes and smooth light barely move."""
+    rows = blocks[..., lag:, :] - blocks[..., :-lag, :]
+    steps = np.abs(rows[..., lag:] - rows[..., :-lag])
+    return _quantile(np.where(steps > 0, steps, np.nan), 0.5) / (2 * _QUARTILE)
+
+
+def measure_background(images: np.ndarray) -> Background:
+    blocks = blocks_of(images)
+    pixels = blocks.reshape(*blocks.shape[:3], -1)
+    # A flat block is padding, and one with a hole may be all but gone: neither tells of the sky.
+    means = np.where(pixels[..., 0] == pixels[..., -1], np.nan, pixels.mean(3))
+    faintest = np.argsort(means, 2)[..., : -(-2 * means.shape[2] // 3)]
+    faintest = faintest[..., :: -(-faintest.shape[2] // _MOST_BLOCKS)]
+    sky = blocks[*np.indices(faintest.shape, sparse=True)[:2], faintest]
+
+    near, further, far = (_scatter(sky, lag) for lag in (1, 2, 3))
+    # At a lag whose correlation is ρ along each axis, the scatter is (1 - ρ) of the pixels'.
+    ratios = np.divide([near, further], far, out=np.ones((2, *far.shape)), where=far > 0)
+    first, second = 1 - np.median(ratios, 2, keepdims=True)
+    correlated = (first > 0.05 + 4 / np.sqrt(sky[0].size)) & (far > 0)
+    pixel_noise = np.where(correlated, far, near)
+    noise = pixel_noise * (1 + 2 * correlated * (first + second.clip(0, first)))
+
+    # Sources only add light, so the faintest quarter is sky, less a known share of its noise.
+    level = _quantile(means, 0.25) + _QUARTILE * noise / _BLOCK
+    enough = np.isfinite(means).sum(2)[..., None, None] >= 4
+    if not enough.all():
+        level = np.where(enough, level, _quantile(images, 0.25) + _QUARTILE * pixel_noise)
+    return Background(*(x.astype(np.float32) for x in (level, pixel_noise, noise)))

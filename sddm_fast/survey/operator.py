@@ -1,0 +1,76 @@
+"""A: what the source telescope would record of a sharp image.
+
+The image is averaged into the source's pixels, then convolved there with the rest of the blur, so
+the ratio of pixel sizes is free and the convolution is on the smaller grid. A keeps the mean.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sddm_fast.io.resample import Resampler, area, bicubic, blur_of_area, folded
+from sddm_fast.survey.psf import Moffat
+from sddm_fast.transfer import to_device
+
+
+def kernel_reach(ratio: float) -> int:
+    """In source pixels, each of which is `ratio` of the result's wide."""
+    return min(max(round(16 / ratio), 8), 24)
+
+
+def kernel_between(source: Moffat, target: Moffat, ratio: float) -> Tensor:
+    """The blur from the target's PSF, in the result's pixels, to the source's, in its own."""
+    reach = kernel_reach(ratio)
+    side = 4 * reach
+    rows, columns = torch.fft.fftfreq(side)[:, None], torch.fft.rfftfreq(side)
+    logs = source.log_transfer(rows, columns) - target.log_transfer(rows / ratio, columns / ratio)
+    done = blur_of_area(max(round(side * ratio), 1), side)
+    transfer = (logs + 2 * torch.pi**2 * done * (rows**2 + columns**2)).clamp(max=0).exp()
+    kernel = torch.fft.irfft2(transfer).roll((reach, reach), (-2, -1))
+    kernel = kernel[..., : 2 * reach + 1, : 2 * reach + 1]
+    return kernel / kernel.sum((-2, -1), keepdim=True)
+
+
+def _quick_length(least: int) -> int:
+    return min(n << ((least - 1) // n).bit_length() for n in (8, 9, 10, 12, 14, 15))
+
+
+class Operator:
+    """For sources like `like`. `kernel` is on the host, and broadcasts to (N, C, side, side)."""
+
+    def __init__(self, like: Tensor, sides: Sequence[int], kernel: Tensor) -> None:
+        self.sides, self.device, self.kernel = like.shape[-2:], like.device, kernel
+        self.finer = Resampler(like, sides, bicubic)
+        self.coarser = Resampler(like.new_empty(0, *sides), self.sides, area)
+        # Mirrored margins keep a convolution by FFT from wrapping round.
+        self.lengths = [_quick_length(side + kernel.shape[-1] - 1) for side in self.sides]
+        self.around = []
+        for side, length in zip(self.sides, self.lengths, strict=True):
+            indices = np.arange(length) - length * (np.arange(length) >= (side + length) // 2)
+            self.around.append(to_device(torch.from_numpy(folded(indices, side)), self.device))
+        self.blur = self.transfer(kernel)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.convolve(self.coarser(x), self.blur)
+
+    def transfer(self, kernel: Tensor) -> Tensor:
+        side, (height, width) = kernel.shape[-1], self.lengths
+        padded = torch.nn.functional.pad(
+            to_device(kernel, self.device), (0, width - side, 0, height - side)
+        )
+        return torch.fft.rfft2(padded.roll((-(side // 2), -(side // 2)), (-2, -1)))
+
+    def gaussian(self, sigma: float) -> Tensor:
+        """A transfer function, like `blur`; sigma is in source pixels."""
+        rows = torch.fft.fftfreq(self.lengths[0], device=self.device)[:, None]
+        columns = torch.fft.rfftfreq(self.lengths[1], device=self.device)
+        return torch.exp(-2 * (torch.pi * sigma) ** 2 * (rows**2 + columns**2))
+
+    def convolve(self, x: Tensor, transfer: Tensor) -> Tensor:
+        """On the source's grid."""
+        rows, columns = self.around
+        x = x.gather(-1, columns.expand(*x.shape[:-1], -1)).index_select(-2, rows)
+        x = torch.fft.irfft2(torch.fft.rfft2(x).mul_(transfer), self.lengths)
+        return x[..., : self.sides[0], : self.sides[1]]
