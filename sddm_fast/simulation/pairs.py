@@ -1,7 +1,10 @@
 """Writes simulated pairs and their truth catalogue."""
 
 import csv
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +12,42 @@ import numpy as np
 from sddm_fast.errors import InputError
 from sddm_fast.io.atomic import owning, replacing
 from sddm_fast.io.npy import npy_writer
-from sddm_fast.simulation.sky import BANDS, random_sky
-from sddm_fast.simulation.surveys import CFHTLS, SDSS, observe
+from sddm_fast.simulation.sky import BANDS, Component, random_sky, with_arms
+from sddm_fast.simulation.surveys import CFHTLS, HARD_SDSS, SDSS, observe
 
 _COLUMNS = ("object", "kind", "x", "y", "redshift", "radius", "axis_ratio", "angle")
+_CHUNK = 64  # stamps that repay starting a process
+Pair = tuple[list[Component], np.ndarray, np.ndarray]
+
+
+def pair(seed: int, hard: bool, stamp: int) -> Pair:
+    """The sky, and SDSS's and CFHTLS's stamps of it."""
+    rng = np.random.default_rng([seed, stamp])
+    sky = with_arms(random_sky(rng), rng) if hard else random_sky(rng)
+    return sky, observe(sky, HARD_SDSS if hard else SDSS, rng), observe(sky, CFHTLS, rng)
+
+
+def _pairs(make: Callable[[int], Pair], count: int, processes: int) -> Iterator[Pair]:
+    processes = min(processes, count // _CHUNK)
+    if processes < 2:
+        yield from map(make, range(count))
+        return
+    with ProcessPoolExecutor(processes, get_context("spawn")) as pool:
+        # A round at a time, so that finished stamps cannot pile up ahead of a slow disk.
+        for first in range(0, count, processes * _CHUNK):
+            stamps = range(first, min(first + processes * _CHUNK, count))
+            yield from pool.map(make, stamps, chunksize=4)
 
 
 def write_pairs(
-    out: Path, count: int, seed: int, advance: Callable[[int], None] = lambda _: None
+    out: Path,
+    count: int,
+    seed: int,
+    advance: Callable[[int], None] = lambda _: None,
+    hard: bool = False,
+    processes: int = 1,
 ) -> None:
-    """A stamp depends on the seed and its index alone."""
+    """A stamp depends on the seed, `hard` and its index alone."""
     paths = [out / name for name in ("sdss.npy", "cfhtls.npy", "catalogue.csv")]
     if all(path.exists() for path in paths):
         raise InputError(f"{out} holds a simulation already: use another --out")
@@ -31,11 +60,10 @@ def write_pairs(
     ):
         table = csv.writer(file)
         table.writerow(["stamp", *_COLUMNS, *(f"flux_{band}" for band in BANDS)])
-        for stamp in range(count):
-            rng = np.random.default_rng([seed, stamp])
-            sky = random_sky(rng)
-            add_sdss(observe(sky, SDSS, rng))
-            add_cfhtls(observe(sky, CFHTLS, rng))
+        pairs = _pairs(partial(pair, seed, hard), count, processes)
+        for stamp, (sky, sdss, cfhtls) in enumerate(pairs):
+            add_sdss(sdss)
+            add_cfhtls(cfhtls)
             table.writerows(
                 [stamp, *(getattr(part, name) for name in _COLUMNS), *part.fluxes] for part in sky
             )

@@ -1,6 +1,6 @@
 """A random patch of sky, as a catalogue. Fluxes are in nanomaggies and lengths in arcseconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,7 +16,7 @@ _LOCUS = np.array(
 @dataclass(frozen=True)
 class Component:
     object: int  # 0 is the stamp's central object
-    kind: str  # star, bulge, disc or clump
+    kind: str  # star, bulge, disc, clump or arm
     x: float
     y: float
     fluxes: np.ndarray
@@ -91,3 +91,25 @@ def random_sky(rng: np.random.Generator) -> list[Component]:
     for _ in range(rng.poisson(0.6)):
         sky.append(_star(rng, sky[-1].object + 1, *anywhere(), rng.triangular(12.5, 22, 22)))
     return sky
+
+
+def with_arms(sky: list[Component], rng: np.random.Generator) -> list[Component]:
+    """Half of the large discs give some light to two logarithmic spirals, as chains of blobs."""
+    parts = []
+    for part in sky:
+        if part.kind != "disc" or part.radius < 1.2 or rng.random() < 0.5:
+            parts.append(part)
+            continue
+        share, winding = rng.uniform(0.1, 0.3), rng.choice([-1, 1]) * rng.uniform(1.5, 3)
+        radii = np.linspace(0.5, 1.9, 12)
+        arm = part.radius * radii * np.exp(1j * (winding * np.log(radii) + rng.uniform(0, np.pi)))
+        squeeze = part.axis_ratio**0.5
+        arm = (arm.real / squeeze + 1j * arm.imag * squeeze) * np.exp(1j * part.angle)
+        shares = share / 2 * np.exp(-radii) / np.exp(-radii).sum()
+        parts.append(replace(part, fluxes=part.fluxes * (1 - share)))
+        blob = replace(part, kind="arm", radius=0.2 * part.radius)
+        parts += [
+            replace(blob, x=part.x + at.real, y=part.y + at.imag, fluxes=part.fluxes * own)
+            for at, own in zip([*arm, *-arm], [*shares, *shares], strict=True)
+        ]
+    return parts

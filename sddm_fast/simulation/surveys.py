@@ -1,6 +1,6 @@
 """What each survey sees of a patch of sky."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ class Survey:
     sky_noise: tuple[float, ...]  # nanomaggies a pixel
     noise_scatter: float
     electrons: tuple[float, ...]  # per nanomaggy: sets the sources' own photon noise
+    resampled: float = 0.0  # the share of stamps whose noise is correlated
+    saturation: tuple[float, ...] = (np.inf,) * len(BANDS)  # nanomaggies a pixel
 
     @property
     def pixel_scale(self) -> float:
@@ -30,6 +32,13 @@ SDSS = Survey(
     sky_noise=(0.043, 0.019, 0.030, 0.048, 0.169),
     noise_scatter=0.12,
     electrons=(170, 1100, 900, 700, 150),
+)
+HARD_SDSS = replace(
+    SDSS,
+    seeing_scatter=0.15,
+    noise_scatter=0.3,
+    resampled=0.5,
+    saturation=(3000, 300, 300, 400, 2000),
 )
 # 2.5 magnitudes deeper: a tenth of the noise in the same area, which is four of these pixels.
 CFHTLS = Survey(
@@ -58,6 +67,7 @@ def observe(sky: list[Component], survey: Survey, rng: np.random.Generator) -> n
     extended = [(_profile(galsim, part), part.fluxes) for part in sky if part.kind != "star"]
     frame = {"nx": survey.pixels, "ny": survey.pixels, "scale": survey.pixel_scale}
     night = rng.lognormal(0, survey.seeing_scatter)
+    shared = rng.uniform(0, 0.2) if survey.resampled and rng.random() < survey.resampled else 0
     stamp = np.zeros((len(BANDS), survey.pixels, survey.pixels), np.float32)
     for band, image in enumerate(stamp):
         fwhm = survey.seeing[band] * night * rng.lognormal(0, survey.seeing_scatter / 2)
@@ -71,5 +81,9 @@ def observe(sky: list[Component], survey: Survey, rng: np.random.Generator) -> n
         for scene in scenes:
             image += scene.drawImage(method="no_pixel", **frame).array
         noise = survey.sky_noise[band] * rng.lognormal(0, survey.noise_scatter)
-        image += rng.normal(0, np.sqrt(noise**2 + image.clip(0) / survey.electrons[band]))
+        grain = rng.normal(0, np.sqrt(noise**2 + image.clip(0) / survey.electrons[band]))
+        for axis in (0, 1) if shared else ():
+            grain += shared * (np.roll(grain, 1, axis) + np.roll(grain, -1, axis) - 2 * grain)
+        image += grain
+        image.clip(max=survey.saturation[band], out=image)
     return stamp
