@@ -25,7 +25,9 @@ def simulate(
     from sddm_fast.simulation.pairs import write_pairs
 
     with progress_bar("simulating", count) as advance:
-        write_pairs(out, count, seed, advance, hard, processes or psutil.cpu_count(logical=False) or 1)
+        write_pairs(
+            out, count, seed, advance, hard, processes or psutil.cpu_count(logical=False) or 1
+        )
     say(f"Wrote {count} pairs to {out}")
 
 

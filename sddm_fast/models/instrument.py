@@ -9,6 +9,10 @@ class Instrument:
 
     # The model's own PSF: a Moffat profile's FWHM, in the model's pixels.
     seeing: tuple[float, ...] = ()
+    # The input's usual sky level, the result's level that goes with it, and the result's noise.
+    sky: tuple[float, ...] = ()
+    target_sky: tuple[float, ...] = ()
+    target_noise: tuple[float, ...] = ()
     # For pairs that are one linear blur apart: that blur in the source's pixels, with a sum of
     # one, and the source's flux over the target's.
     kernel: tuple[tuple[tuple[float, ...], ...], ...] = ()

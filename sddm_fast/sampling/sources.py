@@ -14,15 +14,34 @@ from sddm_fast.models.unet import pad_to_multiple
 from sddm_fast.sampling.settings import Settings
 from sddm_fast.transfer import to_device
 
+_SAME_SCALE = 0.02  # pixel scales this close are taken as one
+_RATIOS = (0.25, 16)
+
 
 def scale_of(model: Denoiser, settings: Settings) -> float:
     """How many times finer the result's pixels are than the source's."""
-    config = model.config
-    if config.condition_channels and settings.scale not in (None, config.scale):
+    config, given = model.config, settings.pixel_scale
+    if config.condition_channels:
+        if settings.scale not in (None, config.scale):
+            raise InputError(
+                f"this paired model was trained at scale {config.scale:g}, not {settings.scale}"
+            )
+        known = config.source_pixel_scale
+        if given and known and abs(given / known - 1) > _SAME_SCALE:
+            raise InputError(
+                f"its pixel scale is {given:g} arcseconds, but this paired model takes only "
+                f"{known:g}: use an unpaired model, or correct it with --pixel-scale"
+            )
+        return config.scale
+    if settings.scale or not (given and config.pixel_scale):
+        return settings.scale or config.scale
+    ratio = given / config.pixel_scale
+    if not _RATIOS[0] <= ratio <= _RATIOS[1]:
         raise InputError(
-            f"this paired model was trained at scale {config.scale:g}, not {settings.scale}"
+            f"its pixel scale, {given:g} arcseconds, is too far from the model's "
+            f"{config.pixel_scale:g}: correct it with --pixel-scale"
         )
-    return settings.scale or config.scale
+    return round(ratio) if abs(round(ratio) / ratio - 1) < _SAME_SCALE else ratio
 
 
 def result_sides(model: Denoiser, settings: Settings, sides: Sequence[int]) -> tuple[int, int]:
@@ -40,10 +59,7 @@ def enlarged(model: Denoiser, settings: Settings, source: Tensor) -> Tensor:
     scale, units = scale_of(model, settings), model.config.source
     if scale == 1:
         return source
-    if scale == int(scale):
-        return units.encode(upsample(units.decode(source), int(scale)))
-    sides = result_sides(model, settings, source.shape[2:])
-    return units.encode(F.interpolate(units.decode(source), sides, mode="bicubic"))
+    return units.encode(upsample(units.decode(source), scale))
 
 
 def stacked(images: Sequence[Tensor], multiple: int, device: torch.device) -> Tensor:

@@ -1,6 +1,7 @@
 """A translation in the user's own units. The command and Python both come through here."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sddm_fast.errors import ImageError, InputError
-from sddm_fast.io.normalise import fill_holes
+from sddm_fast.io.normalise import Stretch, fill_holes
+from sddm_fast.models.config import Domain
 from sddm_fast.models.denoiser import Denoiser
 from sddm_fast.sampling.settings import Settings
 from sddm_fast.sampling.sources import enlarged, masks_for, result_sides, scale_of
-from sddm_fast.sampling.translate import content_key, split_keywords, translate_encoded
+from sddm_fast.sampling.telescope import noise_maps
+from sddm_fast.sampling.translate import content_key, plan_for, split_keywords, translate_encoded
+from sddm_fast.survey.bands import band_places, check_bands, in_all_bands
 
 
 def _kept(
@@ -29,6 +33,13 @@ def _kept(
         return list(sources)
     masks = masks_for(s.mask, [source[None] for source in sources])
     return [x.lerp(y, mask[0]) for x, y, mask in zip(sources, results, masks, strict=True)]
+
+
+def _on_usual_sky(domain: Domain, image: np.ndarray) -> np.ndarray:
+    """Roughly: for the range check of a method that takes the sky off."""
+    assert isinstance(domain.source, Stretch)
+    sky = np.median(image[:, ::4, ::4], (1, 2))
+    return image + (domain.source.offset - sky).astype(np.float32)[:, None, None]
 
 
 def _with_holes(result: np.ndarray, holes: np.ndarray) -> np.ndarray:
@@ -50,23 +61,38 @@ def translate_values(
     """
     call, settings = split_keywords(keywords)
     config, codec, names = model.config, model.codec, call.labels(len(images))
-    sources, holes, sides = [], [], [result_sides(model, settings, x.shape[1:]) for x in images]
-    for index, (name, image) in enumerate(zip(names, images, strict=True)):
-        filled, missing = fill_holes(image)
-        # A flux is shared among the finer pixels. A paired model has learned that from its pairs.
-        if per_pixel and not (config.pictures or config.condition_channels):
-            filled = filled / np.float32(np.prod(sides[index]) / np.prod(image.shape[1:]))
+    if not images:
+        return []
+    places = band_places(config, settings.bands)
+    on_record = "sigma" in plan_for(model, settings, images[0].shape[1:]).takes
+    sides = [result_sides(model, settings, image.shape[1:]) for image in images]
+    # A flux is shared among the finer pixels. A paired model has learned that from its pairs.
+    shared = per_pixel and not (config.pictures or config.condition_channels)
+    shares = [
+        np.float32(np.prod(result) / np.prod(image.shape[1:]) if shared else 1)
+        for image, result in zip(images, sides, strict=True)
+    ]
+    sources, holes = [], []
+    for index, (name, image, share) in enumerate(zip(names, images, shares, strict=True)):
         try:
-            if len(image) != config.source_channels:
+            if len(image) != len(places):
                 raise InputError(
-                    f"{name} has {len(image)} bands, but the model takes {config.source_channels}"
+                    f"{name} has {len(image)} bands, but "
+                    + ("--bands names" if settings.bands else "the model takes")
+                    + f" {len(places)}"
                 )
+            filled, missing = fill_holes(image / share if shared else image)
+            whole = in_all_bands(config, places, filled)
             if not call.any_range:
-                codec.check(name, filled)
+                check_bands(name, config, places, np.where(missing, np.nan, filled))
+                codec.check(name, _on_usual_sky(config, whole) if on_record else whole)
         except InputError as error:
             raise ImageError(str(error), index) from error
-        sources.append(torch.tensor(filled))
+        sources.append(torch.tensor(whole))
         holes.append(missing)
+    if on_record:
+        maps = zip(noise_maps(settings.sigma, [x.shape for x in holes]), shares, holes, strict=True)
+        settings = replace(settings, sigma=[np.where(at, np.inf, x / n) for x, n, at in maps])
 
     contents = [content_key(config.source.encode(x), config.pictures) for x in sources]
     encoded = [codec.encode(source[None])[0] for source in sources]
@@ -84,4 +110,6 @@ def translate_values(
                 index,
             )
     results = _kept(model, settings, sources, results)
+    if (config.source_channels, config.source_bands) == (config.channels, config.bands):
+        results = [result[places] for result in results]
     return [_with_holes(x.numpy(), missing) for x, missing in zip(results, holes, strict=True)]

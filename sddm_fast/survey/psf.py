@@ -6,8 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sddm_fast.errors import InputError
+
 USUAL_BETA = 3.5
-_ROUNDS = 12
+_ROUNDS = 10
+_WORST_PSF = 0.08  # the RMS residual of a PSF picture, over its peak
 _BETAS = (1.8, 30.0)  # the last is as good as a Gaussian
 _WIDTHS = np.exp(np.linspace(-2.8, 1.6, 12))  # a Moffat profile is a sum of Gaussians
 
@@ -23,7 +26,8 @@ class Moffat(NamedTuple):
     def log_transfer(self, rows: Tensor, columns: Tensor) -> Tensor:
         """At these frequencies, in cycles a pixel."""
         fwhm, beta, e1, e2 = (
-            torch.tensor(x, dtype=torch.float32)[..., None, None] for x in np.broadcast_arrays(*self)
+            torch.tensor(x, dtype=torch.float32)[..., None, None]
+            for x in np.broadcast_arrays(*self)
         )
         along = (1 + e1) * columns**2 + (1 - e1) * rows**2 + 2 * e2 * rows * columns
         alpha_squared = fwhm**2 / 4 / (2 ** (1 / beta) - 1)
@@ -39,7 +43,6 @@ class Moffat(NamedTuple):
 
 class Fit(NamedTuple):
     profile: Moffat
-    peak: np.ndarray
     offset: np.ndarray  # from the patch's middle, in pixels
     misfit: np.ndarray  # the mean squared residual, in units of `noise`
 
@@ -51,10 +54,18 @@ def fit_moffat(patches: np.ndarray, noise: np.ndarray, fwhm: np.ndarray | float)
     `noise` is infinite in a pixel that does not count, and `fwhm` is a first guess.
     """
     count = len(patches)
-    y, x = (np.indices(patches.shape[1:]) - (np.array(patches.shape[1:]) - 1)[:, None, None] / 2).reshape(2, -1).astype(np.float32)
+    y, x = (
+        (np.indices(patches.shape[1:]) - (np.array(patches.shape[1:]) - 1)[:, None, None] / 2)
+        .reshape(2, -1)
+        .astype(np.float32)
+    )
     top = patches.max((1, 2))
     data = (patches / top[:, None, None]).reshape(count, -1).astype(np.float32)
-    weights = (top[:, None, None] / np.broadcast_to(noise, patches.shape)).reshape(count, -1).astype(np.float32)
+    weights = (
+        (top[:, None, None] / np.broadcast_to(noise, patches.shape))
+        .reshape(count, -1)
+        .astype(np.float32)
+    )
 
     def residuals(p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         peak, level, x0, y0, a, b, c, softness = p.T[..., None]  # softness is 1 / β
@@ -90,7 +101,28 @@ def fit_moffat(patches: np.ndarray, noise: np.ndarray, fwhm: np.ndarray | float)
         for kept, new in ((p, trial), (residual, new_residual), (jacobian, new_jacobian)):
             kept[better] = new[better]
         damping = np.where(better, damping / 5, damping * 10)
-    peak, _, x0, y0, a, b, c, softness = p.T.astype(float)
+    _, _, x0, y0, a, b, c, softness = p.T.astype(float)
     half_width_squared = (2**softness - 1) / softness / np.sqrt(a * b - c * c)
-    profile = Moffat(2 * np.sqrt(half_width_squared), 1 / softness, (b - a) / (a + b), -2 * c / (a + b))
-    return Fit(profile, peak * top, np.hypot(x0, y0), np.square(residual).mean(1))
+    profile = Moffat(
+        2 * np.sqrt(half_width_squared), 1 / softness, (b - a) / (a + b), -2 * c / (a + b)
+    )
+    return Fit(profile, np.hypot(x0, y0), np.square(residual).mean(1))
+
+
+def fit_psf_image(name: str, bands: np.ndarray) -> Moffat:
+    """Of (C, H, W) pictures of a PSF, which may be noisy, off centre and of any total."""
+    profiles = []
+    for image in np.nan_to_num(bands, posinf=0, neginf=0):
+        if not image.max() > max(-image.min(), 0):
+            raise InputError(f"{name} has no peak: it must be a picture of a star")
+        image = image / image.max()
+        guess = 2 * np.sqrt((image > 0.5).sum() / np.pi)
+        reach = max(round(3 * guess), 4)
+        row, column = np.unravel_index(image.argmax(), image.shape)
+        patch = np.pad(image, reach, constant_values=np.nan)[row:, column:]
+        patch = patch[None, : 2 * reach + 1, : 2 * reach + 1]
+        fit = fit_moffat(np.nan_to_num(patch), np.where(np.isnan(patch), np.inf, 1), guess)
+        if not (fit.misfit < _WORST_PSF**2 and fit.profile.fwhm < max(image.shape)):
+            raise InputError(f"{name} does not look like one star: give its FWHM as a seeing")
+        profiles.append(fit.profile)
+    return Moffat(*np.concatenate(profiles, axis=1))

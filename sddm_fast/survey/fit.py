@@ -1,0 +1,149 @@
+"""A model's Instrument, from its training images."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sddm_fast.io.normalise import fill_holes
+from sddm_fast.io.resample import area, resample
+from sddm_fast.models.instrument import Instrument
+from sddm_fast.survey.background import Background, measure_background
+from sddm_fast.survey.bands import log_fluxes
+from sddm_fast.survey.operator import Operator, kernel_reach
+from sddm_fast.survey.stars import Candidates, find_candidates, measure_seeing
+
+_FEWEST_STARS, _FEWEST_COLOURS = 3, 24
+_SEEING_GUESS = 4.0  # pixels
+_KERNEL_SCATTER = 0.1  # of the transfer function, from pair to pair
+# Pairs are one blur apart if it explains all but this share of the typical source's smoothed light.
+_MOST_UNEXPLAINED = 0.08
+
+
+def fit_instrument(
+    targets: Sequence[np.ndarray], sources: Sequence[np.ndarray] | None = None
+) -> Instrument:
+    """Images are (C, H, W) in their own units. A pair covers one footprint, at any ratio."""
+    inputs = targets if sources is None else sources
+    skies = [measure_background(image[None]) for image in targets]
+    input_skies = skies if sources is None else [measure_background(x[None]) for x in sources]
+    target_sky, noise, _ = np.median(skies, 0).reshape(3, -1)
+    sky = np.median([one.level.ravel() for one in input_skies], 0)
+    record = Instrument(
+        seeing=_stored(_own_seeing(targets, skies)),
+        sky=_stored(sky),
+        target_sky=_stored(target_sky),
+        target_noise=_stored(noise),
+    )
+    lights = [log_fluxes(x[None], one) for x, one in zip(inputs, input_skies, strict=True)]
+    fluxes = np.array([light[0] for light in lights if light])
+    if len(fluxes) >= _FEWEST_COLOURS and len(sky) > 1:
+        colours = fluxes - fluxes.mean(1, keepdims=True)
+        record = replace(
+            record, colours=_stored(colours.mean(0)), colour_covariance=_stored(np.cov(colours.T))
+        )
+    if sources is None or len(sources[0]) != len(targets[0]):
+        return record
+    return _with_blur(record, targets, sources, [one.noise[0] for one in input_skies])
+
+
+def _stored(values: Any) -> Any:
+    return tuple(_stored(v) if np.ndim(v) else float(f"{v:.6g}") for v in values)
+
+
+def _own_seeing(images: Sequence[np.ndarray], skies: Sequence[Background]) -> np.ndarray:
+    found = [
+        find_candidates((image - sky.level) / sky.noise, _SEEING_GUESS)
+        for image, sky in zip(images, skies, strict=True)
+        if sky.noise.all()
+    ]
+    if sum(len(one.image) for one in found) < _FEWEST_STARS:
+        return np.zeros(0)
+    pooled = Candidates(*map(np.concatenate, zip(*found, strict=True)))
+    seeing = measure_seeing(pooled, 1, np.full(len(images[0]), _SEEING_GUESS))[0]
+    return seeing[np.isfinite(seeing)]
+
+
+@np.errstate(all="ignore")
+def _with_blur(
+    record: Instrument,
+    targets: Sequence[np.ndarray],
+    sources: Sequence[np.ndarray],
+    noises: Sequence[np.ndarray],
+) -> Instrument:
+    """Adds the kernel and the gain, if they do take the targets to the sources."""
+    # The same corner of every pair, on the source's grid, in float64 since units may be tiny.
+    rows, columns = np.min([source.shape[1:] for source in sources], 0)
+    y, x = (
+        torch.stack([one[:, :rows, :columns] for one in side]).double()
+        for side in (
+            [torch.tensor(fill_holes(source)[0]) for source in sources],
+            [
+                resample(torch.tensor(fill_holes(target)[0]), source.shape[1:], area)
+                for target, source in zip(targets, sources, strict=True)
+            ],
+        )
+    )
+    if min(rows, columns) < 8:
+        return record
+    ratio = np.sqrt(targets[0][0].size / sources[0][0].size)
+    y, x = (
+        v - torch.tensor(level).view(-1, 1, 1)
+        for v, level in ((y, record.sky), (x, record.target_sky))
+    )
+    kernel = _kernel(
+        x, y, torch.tensor(np.array(noises)), min(kernel_reach(ratio), min(rows, columns) // 4)
+    )
+    operator = Operator(y, y.shape[2:], kernel)
+
+    def smoothed(v: Tensor, sigma: float) -> np.ndarray:
+        """Without the rim, which sees sources beyond the edge."""
+        rim = min(round(2 * sigma), min(rows, columns) // 4)
+        return operator.convolve(v, operator.gaussian(sigma))[..., rim:-rim, rim:-rim].numpy()
+
+    blurred = operator.convolve(x, operator.blur)
+    wide, seen = smoothed(blurred, 4), smoothed(y, 4)
+    brighter = np.argsort(wide.var((2, 3)), 0)[len(wide) // 2 :]
+    gain = np.nanmedian(np.take_along_axis(_slopes(wide, seen), brighter, 0), 0)[:, None, None]
+    # The kernel's lost wings are worth some 0.5%, which is no difference between calibrations.
+    if np.abs(gain / ratio**2 - 1).max() < 0.01:
+        gain = np.full_like(gain, ratio**2)
+    model, seen = gain * smoothed(blurred, 2), smoothed(y, 2)
+    noise = np.square(noises)[..., 0, 0] / (16 * np.pi)  # what the smoothing leaves
+    light = seen.var((2, 3)) - noise
+    shares = np.where(light > 10 * noise, ((seen - model).var((2, 3)) - noise) / light, np.nan)
+    bands = [band[np.isfinite(band)] for band in shares.T]
+    unexplained = [np.median(band) for band in bands if len(band)]
+    if not ((gain > 0).all() and max(unexplained, default=1) < _MOST_UNEXPLAINED**2):
+        return record
+    shift = np.median((model - seen).mean((2, 3)), 0) / gain.ravel()
+    return replace(
+        record,
+        kernel=_stored(kernel.numpy().round(6)),
+        gain=_stored(gain.ravel() / ratio**2),
+        target_sky=_stored(record.target_sky + shift),
+    )
+
+
+def _slopes(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    x = x - x.mean((2, 3), keepdims=True)
+    return (x * y).sum((2, 3)) / (x * x).sum((2, 3))
+
+
+def _kernel(x: Tensor, y: Tensor, noise: Tensor, reach: int) -> Tensor:
+    """The cross spectrum over x's power spectrum. Pairs far above y's noise all count alike."""
+    sides = x.shape[2:]
+    rows, columns = (4 * torch.hann_window(side + 2, False)[1:-1] for side in sides)
+    taper = rows.clamp(max=1)[:, None] * columns.clamp(max=1)
+    x = x * (y.std((2, 3)) / x.std((2, 3))).nanmedian(0)[0][:, None, None]
+    x, y = (torch.fft.rfft2(v * taper, norm="ortho") for v in (x, y))
+    power = x.abs().square()
+    weights = (1 / (power + (noise / _KERNEL_SCATTER) ** 2)).nan_to_num(posinf=0)
+    # Where few pairs have any signal, the transfer falls to zero.
+    transfer = (y * x.conj() * weights).sum(0) / ((power * weights).sum(0) + 0.005 * len(x))
+    kernel = torch.fft.irfft2(transfer, sides).roll((reach, reach), (1, 2))
+    kernel = kernel[:, : 2 * reach + 1, : 2 * reach + 1]
+    return kernel / kernel.sum((1, 2), keepdim=True)

@@ -1,0 +1,86 @@
+"""Moves a sharp image until the source telescope would have recorded it as it did.
+
+Images here are in linear flux, less their sky, in the result's units. Every step is local and of a
+fixed length, so a field behaves as its stamps do, and nothing is read back from the device.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sddm_fast.survey.observation import Observation
+from sddm_fast.survey.operator import Operator
+from sddm_fast.transfer import to_device
+
+_TOLERANCE = 0.05  # the share of a pixel's light that an error in the kernel may move
+_ROUNDS, _SLOWEST = 4, 0.08  # of Chebyshev's iteration, and the least eigenvalue that it aims at
+# Flux is held over Gaussians of these widths in source pixels, where the light is this many times
+# their noise; what is left is spread over the last.
+_HOLDS, _SIGNIFICANT, _DIFFUSE = (2.0, 3.0), 8.0, 6.0
+_MOAT = 0.5
+
+
+class Projection:
+    def __init__(self, seen: Observation, sides: Sequence[int], device: torch.device) -> None:
+        self.light, noise, self.sky_noise = (
+            to_device(x, device) for x in (seen.light, seen.noise, seen.sky_noise)
+        )
+        self.operator = a = Operator(self.light, sides, seen.kernel)
+        self.ratio_squared = math.prod(sides) / math.prod(a.sides)
+        size = seen.kernel.abs()
+        self.bound = a.transfer(size * size.sum((-2, -1), keepdim=True))
+        self.widened = {sigma: a.blur * a.gaussian(sigma) for sigma in set(_HOLDS)}
+        self.diffuse = a.gaussian(_DIFFUSE)
+        slack = _TOLERANCE * a.convolve(self.light, a.gaussian(0.7)).abs()
+        # In units of the sky's noise, squares stay within float32 whatever the survey's units.
+        self.precision = (self.sky_noise / noise.hypot(slack)).square()
+        self.trust = ((3 * self.sky_noise + 2 * slack) / noise).square().clamp(max=1)
+
+    def sharpening(self, x: Tensor, spread: Tensor) -> Tensor:
+        """The most likely step, in units of `spread`: how far each pixel of x may be wrong.
+
+        It solves (K W Kᵀ + N) λ = y - A x in the source's pixels, where W is the spread's variance.
+        """
+        a, precision = self.operator, self.precision
+        residual = (self.light - a(x)) / self.sky_noise
+        variance = a.coarser((spread / self.sky_noise).square_()) / self.ratio_squared
+        # Over its rows' sums the matrix has eigenvalues between 0 and 1.
+        share = 1 / (1 + precision * a.convolve(variance, self.bound).abs())
+        scaling = precision * share
+        residual = residual * scaling
+        middle, half = (1 + _SLOWEST) / 2, (1 - _SLOWEST) / 2
+        momentum, step, adjoint = half / middle, residual / middle, a.blur.conj()
+        total = back = a.convolve(step, adjoint)
+        for _ in range(_ROUNDS - 1):
+            residual = residual - scaling * a.convolve(variance * back, a.blur) - share * step
+            before, momentum = momentum, 1 / (2 * middle / half - momentum)
+            step = momentum * before * step + 2 * momentum / half * residual
+            back = a.convolve(step, adjoint)
+            total = total + back
+        return a.finer(total * (variance / self.ratio_squared).abs().sqrt())
+
+    def with_fluxes(self, x: Tensor, last: bool, jitter: Tensor | None = None) -> Tensor:
+        """x times a smooth gain that gives each source its recorded flux, whatever the seeing.
+
+        The `last` time, diffuse light is put back too. `jitter` is unit noise for the source.
+        """
+        a, coarse = self.operator, self.operator.coarser(x)
+        light = self.light if jitter is None else self.light + jitter * self.sky_noise
+        gain, missing = 1.0, self.trust * (light - a.convolve(coarse, a.blur))
+        for sigma in _HOLDS if last else _HOLDS[:1]:
+            # Richardson and Lucy's step on a wider kernel: it adds exactly the missing flux.
+            wide = self.widened[sigma]
+            smooth = a.convolve(coarse * gain, wide) / self.sky_noise
+            floor = _SIGNIFICANT**2 / (4 * math.pi * sigma**2)
+            share = missing / self.sky_noise * smooth / (smooth.square() + floor)
+            gain = gain * (1 + a.convolve(share, wide.conj())).clamp(0.3, 3)
+            if last:
+                missing = self.trust * (light - a.convolve(coarse * gain, a.blur))
+        x = x * a.finer(gain)
+        if not last:
+            return x
+        # Near a bright source what is missing is the kernel's error, and would dig a moat.
+        faint = 1 / (1 + (_MOAT * smooth).square())
+        return x + a.finer(a.convolve(faint * missing, self.diffuse))

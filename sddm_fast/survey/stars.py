@@ -1,0 +1,81 @@
+"""The seeing, from the stars in an image. Mistaking a galaxy for one would widen the kernel."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from sddm_fast.survey.psf import fit_moffat
+
+_LEAST_PEAK = 25  # in the noise of the bands' sum
+_PIXELS_A_CANDIDATE, _MOST_CANDIDATES = 1024, 96
+_MODEL_ERROR = 0.03  # how far a real star strays from a Moffat profile
+_MOST_MISFIT = 2
+_AGREEMENT, _MOST_STARS = 1.1, 12
+_WIDEST = (1.25, 1.7, np.inf)  # over the usual seeing, that one star, two and more are believed at
+
+
+class Candidates(NamedTuple):
+    """Round sources that a Moffat profile fits."""
+
+    image: np.ndarray
+    fwhm: np.ndarray  # of the bands' sum, in pixels
+    patches: np.ndarray  # (P, C, side, side), in units of the noise
+
+
+def _noise_of(patches: np.ndarray) -> np.ndarray:
+    return np.hypot(1, _MODEL_ERROR * patches)
+
+
+def find_candidates(significance: np.ndarray, guess: float) -> Candidates:
+    """`significance` is (N, C, H, W): light over its noise, with NaN for holes."""
+    reach = min(max(round(1.5 * guess), 4), 16)
+    total = significance.sum(1) / np.float32(np.sqrt(significance.shape[1]))
+    highest = torch.from_numpy(np.nan_to_num(total))
+    for window in ((5, 1), (1, 5)):
+        highest = F.max_pool2d(highest, window, 1, (window[0] // 2, window[1] // 2))
+    peaks = (total == highest.numpy()) & (total > _LEAST_PEAK)
+    image, rows, columns = np.nonzero(peaks[:, reach:-reach, reach:-reach])
+    order = np.lexsort((-total[image, rows + reach, columns + reach], image))
+    rank = np.arange(len(order)) - np.searchsorted(image[order], image[order])
+    order = order[rank < np.clip(total[0].size // _PIXELS_A_CANDIDATE, 2, _MOST_CANDIDATES)]
+    span = np.arange(2 * reach + 1)
+    image, rows, columns = image[order], rows[order, None] + span, columns[order, None] + span
+    patches = significance[image[:, None, None], :, rows[:, :, None], columns[:, None, :]]
+    whole = np.isfinite(patches).all((1, 2, 3))
+    image, patches = image[whole], patches[whole].transpose(0, 3, 1, 2)
+    if not len(image):
+        return Candidates(image, np.zeros(0), patches)
+    summed = patches.sum(1) / np.sqrt(patches.shape[1])
+    (fwhm, beta, e1, e2), offset, misfit = fit_moffat(summed, _noise_of(summed), guess)
+    # A bulge has a low β, a saturated star fits badly, and a cosmic ray is under 1.4 pixels wide.
+    good = (np.hypot(e1, e2) < 0.15) & (beta > 2.2) & (misfit < _MOST_MISFIT) & (offset < 1)
+    good &= (fwhm > 1.4) & (fwhm < 1.8 * reach)
+    return Candidates(image[good], fwhm[good], patches[good])
+
+
+def _stars_among(widths: np.ndarray, usual: float) -> np.ndarray:
+    """The narrowest, since nothing is sharper than a star. A few wide ones may be galaxies."""
+    narrow = np.sort(widths)[len(widths) // 8]
+    stars = np.flatnonzero(np.abs(np.log(widths / narrow)) < np.log(_AGREEMENT))
+    widest = usual * _WIDEST[min(len(stars), len(_WIDEST)) - 1]
+    return stars[: _MOST_STARS * (narrow < widest)]
+
+
+def measure_seeing(found: Candidates, count: int, usual: np.ndarray) -> np.ndarray:
+    """(count, C) FWHMs in pixels, NaN without a star. A faint band follows the `usual` pattern."""
+    seeing, typical = np.full((count, len(usual)), np.nan), float(np.median(usual))
+    groups = [np.flatnonzero(found.image == image) for image in np.unique(found.image)]
+    stars = [group[_stars_among(found.fwhm[group], typical)] for group in groups]
+    chosen = np.concatenate([np.zeros(0, int), *stars])
+    widths = found.fwhm[chosen, None] * usual / typical
+    patches = found.patches[chosen]
+    bright = patches.max((2, 3), initial=0) > _LEAST_PEAK
+    if bright.any():
+        fit = fit_moffat(patches[bright], _noise_of(patches[bright]), widths[bright])
+        own = np.where(fit.misfit < _MOST_MISFIT, fit.profile.fwhm, widths[bright])
+        widths[bright] = np.clip(own, widths[bright] / 1.5, widths[bright] * 1.5)
+    for image in np.unique(found.image[chosen]):
+        seeing[image] = np.median(widths[found.image[chosen] == image], 0)
+    return seeing
