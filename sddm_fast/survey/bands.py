@@ -11,7 +11,8 @@ from sddm_fast.models.config import Domain
 from sddm_fast.survey.background import Background, blocks_of, measure_background
 
 # In natural logarithms. A paired model knows its survey's depths, and an unpaired one only guesses.
-_PAIRED_DEPTH_SCATTER, _UNPAIRED_DEPTH_SCATTER = 0.2, 0.45
+_KNOWN_DEPTH_SCATTER, _GUESSED_DEPTH_SCATTER = 0.2, 0.45
+_FEWEST_PIXELS = 32 * 32
 _COLOUR_FLOOR = 0.15  # real colours stray further than any training set's
 _CONVINCING = 16  # the fall in χ² for which a band is called wrong
 
@@ -90,11 +91,13 @@ def check_bands(name: str, domain: Domain, places: Sequence[int], image: np.ndar
         raise InputError(
             f"{name}: band {names[empty.argmax()]} is empty: {mend}, or pass --any-range"
         )
-    # Only the sky's statistics are steady enough to judge by, and a record of stars tells of sky.
     sky, record = measure_background(image[None]), domain.instrument
-    if not sky.noise.all() or not units.noise[0]:
+    # Only an open sky's noise is steady enough to judge by.
+    open_sky = (np.abs(image - sky.level[0]) < 2 * sky.pixel_noise[0]).mean((1, 2))
+    if flat.shape[1] < _FEWEST_PIXELS or open_sky.min() < 0.4 or not units.noise[0]:
         return
-    scatter = _PAIRED_DEPTH_SCATTER if domain.condition_channels else _UNPAIRED_DEPTH_SCATTER
+    known = domain.condition_channels and record and record.seeing
+    scatter = _KNOWN_DEPTH_SCATTER if known else _GUESSED_DEPTH_SCATTER
     depth = np.log(sky.pixel_noise.ravel()), np.log(units.softening)[places]
     clues = [(*depth, scatter**2 * np.eye(count))]
     if record and record.colours and (light := log_fluxes(image[None], sky)):
