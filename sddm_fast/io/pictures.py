@@ -1,8 +1,6 @@
 """Photos: whatever Pillow decodes, written as PNG."""
 
 import functools
-import logging
-import struct
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,12 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import Image, ImageFile
 
 from sddm_fast.errors import InputError, require
 from sddm_fast.io.arrays import Header
 from sddm_fast.io.atomic import replacing
 from sddm_fast.io.images import Bands, ReadOptions, Stack, Window, check_size, quantise, unit_range
+from sddm_fast.io.pixels import (
+    colour_transform,
+    deep_pixels,
+    flattened,
+    is_deep_grey,
+    opaque,
+    orientation_of,
+    upright,
+)
 from sddm_fast.io.resizing import fitted_sides, resize, resize_picture
 from sddm_fast.io.tiff import Tiff
 
@@ -26,15 +33,6 @@ _NOT_DECODED = {"EPS", "FITS", "IPTC", "MPEG"}
 # Their further frames are previews, depth or gain maps, or layers of the one that is read.
 _ONE_PICTURE = {"MPO", "PSD", "TIFF"}
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @functools.cache
@@ -58,39 +56,12 @@ def _open(path: Path) -> Image.Image:
     return Image.open(path, formats=[name for name in Image.ID if name in formats])
 
 
-def _orientation(image: Image.Image) -> int:
-    """The EXIF turn that is still to make. Pillow makes a TIFF's itself."""
-    if image.format == "TIFF":
-        return 1
-    # To find a PNG's tags, Pillow would decode it.
-    quick = image.format == "PNG" and getattr(image, "tile", None) and not _tags_come_last(image)
-    return (Image.Image.getexif(image) if quick else image.getexif()).get(
-        ExifTags.Base.Orientation, 1
-    )
-
-
-def _tags_come_last(png: Any) -> bool:
-    png.fp.seek(png.tile[0][2] - 8)
-    while len(head := png.fp.read(8)) == 8:
-        length, kind = struct.unpack(">I4s", head)
-        if kind != b"IDAT":
-            return kind != b"IEND"
-        png.fp.seek(length + 4, 1)
-    return False
-
-
-def _is_deep_grey(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
-
-
 class Picture(Stack):
-    """A file, or a PIL image with a name in place of the path."""
-
     pictures, result_suffix = True, ".png"
 
     def __init__(self, path: Path, image: Image.Image, options: ReadOptions) -> None:
         self.paths, self.crop = (path,), options.crop
-        self.orientation, self.deep = _orientation(image), _is_deep_grey(image)
+        self.orientation, self.deep = orientation_of(image), is_deep_grey(image)
         sides = image.size if self.orientation in range(5, 9) else image.size[::-1]
         channels = options.channels or (1 if Image.getmodebase(image.mode) == "L" else 3)
         if channels not in (1, 3):
@@ -99,7 +70,7 @@ class Picture(Stack):
         if options.size:
             check_size(path, self.shape, options.limit)
         try:
-            _transform(image)
+            colour_transform(image)
         except ValueError as error:
             self.notes = (f"{path} has {error}, and was taken as sRGB",)
         self.profiled = not self.notes
@@ -109,15 +80,13 @@ class Picture(Stack):
 
     def _read(self, index: int, window: Window) -> np.ndarray:
         with self._opened() as picture:
-            transform = _transform(picture) if self.profiled else None
-            if (deep := _deep_pixels(picture)) is not None:
-                image = resize(_flattened(deep, self.orientation), self.shape[1:], self.crop)
+            transform = colour_transform(picture) if self.profiled else None
+            if (deep := deep_pixels(picture)) is not None:
+                image = resize(flattened(deep, self.orientation), self.shape[1:], self.crop)
             else:
                 if transform and picture.mode == "CMYK":
                     picture, transform = transform.apply(picture), None
-                picture = _opaque(picture)
-                if self.orientation in _UPRIGHT:
-                    picture = picture.transpose(_UPRIGHT[self.orientation])
+                picture = upright(opaque(picture), self.orientation)
                 image = from_pillow(resize_picture(picture, self.shape[1:], self.crop))
         if transform:
             image = from_pillow(transform.apply(to_pillow(image).convert(transform.input_mode)))
@@ -163,7 +132,7 @@ class Plane(Tiff):
 
     def _header(self, key: str | None) -> Header:
         with _open(self.paths[0]) as image:
-            self.orientation = _orientation(image)
+            self.orientation = orientation_of(image)
             return image.size[::-1], np.dtype(np.float32)
 
     @contextmanager
@@ -192,7 +161,7 @@ def open_picture(path: Path, options: ReadOptions) -> Stack:
                 "(--same-noise keeps their results from flickering)"
             )
         stack: Stack
-        if _is_deep_grey(image) and not options.pictures:
+        if is_deep_grey(image) and not options.pictures:
             stack = Plane(path, options)
         elif options.pictures is False:
             raise InputError(f"{path} is a picture, but the model takes physical units")
@@ -201,69 +170,6 @@ def open_picture(path: Path, options: ReadOptions) -> Stack:
         if frames > 1 and image.format != "PSD":
             stack.notes += (f"{path}: used its main picture, and not the {frames - 1} beside it",)
         return stack
-
-
-def _transform(image: Image.Image) -> Any:
-    if not (profile := image.info.get("icc_profile")):
-        return None
-    from sddm_fast.io.colour import to_srgb  # few pictures need lcms
-
-    transform = to_srgb(profile)
-    fitting = {"CMYK": ("CMYK",), "L": ("L", "RGB"), "LA": ("L", "RGB")}.get(image.mode, ("RGB",))
-    if transform and transform.input_mode not in fitting + ("L",) * _is_deep_grey(image):
-        raise ValueError("a colour profile for other channels")
-    return transform
-
-
-def _deep_pixels(image: Any) -> np.ndarray | None:
-    """(height, width, channels) if there are over 8 bits. Pillow keeps colour's high byte alone."""
-    if _is_deep_grey(image):
-        pixels = np.asarray(image)
-        pixels = pixels.clip(0, 65535).astype(np.uint16) if image.mode == "I" else pixels
-        if bits := getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample):
-            pixels = pixels / np.float32(4095) if bits == (12,) else pixels
-        return pixels[..., None]
-    if image.mode not in ("RGB", "RGBA") or not (getattr(image, "filename", "") and image.tile):
-        return None
-    if image.format == "PNG" and ";16" in image.tile[0][3]:
-        import imagecodecs
-
-        logging.getLogger("imagecodecs").setLevel("ERROR")  # it warns of every interlaced file
-        return imagecodecs.png_decode(Path(image.filename).read_bytes())
-    if image.format == "TIFF" and max(image.tag_v2.get(ExifTags.Base.BitsPerSample, (8,))) > 8:
-        import tifffile
-
-        pixels = tifffile.imread(image.filename, key=0)
-        if image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2:
-            pixels = np.moveaxis(pixels, 0, -1)
-        return np.dstack(_turned(pixels, image.tag_v2.get(ExifTags.Base.Orientation, 1)))
-    return None
-
-
-def _turned(pixels: np.ndarray, orientation: int) -> list[np.ndarray]:
-    planes = list(np.moveaxis(pixels, -1, 0))
-    if orientation not in _UPRIGHT:
-        return planes
-    return [np.asarray(Image.fromarray(p).transpose(_UPRIGHT[orientation])) for p in planes]
-
-
-def _flattened(pixels: np.ndarray, orientation: int) -> list[np.ndarray]:
-    """Upright planes, over white."""
-    planes = _turned(pixels, orientation)
-    if len(planes) % 2:
-        return planes
-    alpha = unit_range(planes.pop())
-    return [unit_range(plane) * alpha + (1 - alpha) for plane in planes]
-
-
-def _opaque(picture: Image.Image) -> Image.Image:
-    """L or RGB, over white."""
-    if not picture.has_transparency_data:
-        return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")
-    picture = picture if picture.mode == "RGBA" else picture.convert("RGBA")
-    white = Image.new("RGB", picture.size, "white")
-    white.paste(picture, mask=picture)
-    return white
 
 
 def from_pillow(picture: Image.Image) -> np.ndarray:

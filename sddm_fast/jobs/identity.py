@@ -1,5 +1,6 @@
 """What a result depends on, as it may be stored: contents, and never a path."""
 
+import functools
 import json
 from dataclasses import fields
 from pathlib import Path
@@ -39,6 +40,11 @@ def run_identity(translator: Translator) -> dict[str, Any]:
     return json.loads(json.dumps(identity))
 
 
+@functools.lru_cache(maxsize=8)  # one mask or PSF may serve every source
+def _small_digest(paths: tuple[Path, ...], stamp: str) -> str:
+    return file_digest(paths)
+
+
 class Digests:
     """Of inputs. A large file's is kept in the record, for as long as the file stays untouched."""
 
@@ -48,7 +54,7 @@ class Digests:
     def _of_stack(self, stack: Stack) -> str:
         name = file_digest([], ([path.name for path in stack.paths], stack.stamp))
         if sum(path.stat().st_size for path in stack.paths) < _WORTH_REMEMBERING:
-            return file_digest(stack.paths)
+            return _small_digest(stack.paths, stack.stamp)
         if name not in self.known:
             self.known[name] = file_digest(stack.paths)
             stack.check_unchanged()

@@ -94,6 +94,7 @@ class Ledger:
                 self.save()  # first, so that a kill leaves no file that the record lacks
                 target.parent.mkdir(parents=True, exist_ok=True)
                 source.rename(target)
+                del self.made[old]
 
     def save(self, **facts: Any) -> None:
         kept = {k: v for k, v in self.record.items() if k not in (VERSION_KEY, "settings")}

@@ -102,6 +102,9 @@ def _plan(found: Found, results: Results) -> Work:
             entry = translator.enter(source, open_source(source, translator.options))
             ledger.enter(entry)
             work.entries.append(entry)
+    causes = {line.partition(": ")[2] for line in work.failures}
+    if not work.entries and len(work.failures) > 1 == len(causes) and "" not in causes:
+        raise InputError(f"{work.failures[0]} (and so for all {len(work.failures)} inputs)")
     notes = [note for entry in work.entries for note in entry.stack.notes]
     work.notes = [found.passed_over, *notes[:_NOTES_SHOWN]]
     if notes[_NOTES_SHOWN:]:

@@ -22,6 +22,7 @@ from sddm_fast.sampling.translate import plan_for
 from sddm_fast.sampling.values import translate_values
 
 _UNDER_AUTOGRAD = 4  # times the memory of a plain call
+_MOST_BROKEN = 3  # results in a batch, after which the fault is taken to be the model's
 _ROUGH_GAIN = 0.1  # the stretches tell a change of units no better
 _MOST_HELD_VALUES = 2**28  # in a batch's draws
 
@@ -196,6 +197,13 @@ class Translator:
         """Gives a batch's items their draws. One that fails gets its error, and the rest go on."""
         handling, kind = self.handling, items[0].entry.kind
         shared = self.settings.given() | {"pixel_scale": kind.pixel_scale or None} | call
+        steps = broken = 0
+
+        def step(share: float) -> None:
+            nonlocal steps
+            steps += 1
+            advance(share * len(sound) / handling.samples)
+
         while (sound := [item for item in items if item.error is None]) and (
             (done := len(sound[0].draws)) < handling.samples
         ):
@@ -211,7 +219,7 @@ class Translator:
                     names=[item.name for item in sound],
                     draw=draw + done,
                     any_range=handling.any_range,
-                    on_step=lambda share: advance(share * len(sound) / handling.samples),
+                    on_step=step,
                     **shared | own,
                 )
             except ImageError as error:
@@ -219,7 +227,11 @@ class Translator:
                 label = item.entry.stack.label(item.index)
                 cause = str(error).removeprefix(item.name)
                 item.error = InputError(label + (f": {cause}" if cause == str(error) else cause))
+                broken, steps = broken + bool(steps), 0
+                if broken == _MOST_BROKEN:
+                    raise item.error from error
                 continue
+            steps = 0
             factor = self.units(kind.per_pixel)[0]
             for item, result in zip(sound, results, strict=True):
                 item.draws.append(result if factor == 1 else result * factor)

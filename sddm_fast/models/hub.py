@@ -38,7 +38,7 @@ def download(hub_id: str) -> Path:
         with suppress(InputError):  # it is not whole, or is more than a U-Net
             if cached and diffusers.files_of(cached):
                 return cached
-        wanted = wanted_files(hub.list_repo_files(hub_id))
+        wanted = wanted_files(file.rfilename for file in hub.model_info(hub_id).siblings or ())
         return Path(hub.snapshot_download(hub_id, allow_patterns=wanted))
     except Exception as error:
         if cached:

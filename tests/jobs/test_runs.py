@@ -253,3 +253,11 @@ def test_a_version_1_folder_goes_on_only_if_its_defaults_still_hold(released, mo
     assert results("picture-results")["0.png"] == before["0.png"]
     smooth_picture(8).save("sources/0.png")
     assert "0.png exists, and was not made from" in released("picture", code=1)
+
+
+def test_a_fault_of_the_settings_or_the_model_is_told_once(sample, monkeypatch):
+    write_pictures(Path("in"), 8)
+    assert sample("in --out out --strength 0.5 --t0 0.1", code=1).count("error:") == 1
+    monkeypatch.setattr("sddm_fast.models.model.Model._denoise_by", lambda _, __, x, *___: x / 0)
+    output = sample("in --out out", code=1)
+    assert output.count("non-finite") == 1 and not results("out")

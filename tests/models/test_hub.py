@@ -53,6 +53,7 @@ def test_one_form_of_each_part_is_downloaded(tmp_path, monkeypatch):
 
     partial = str(tmp_path / "model_index.json")  # in the cache, but not whole
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: partial)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: others + wanted)
+    info = huggingface_hub.ModelInfo(id="", siblings=[{"rfilename": n} for n in others + wanted])
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda _: info)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
     assert hub.download("some/model") == tmp_path and sorted(asked) == sorted(wanted)
