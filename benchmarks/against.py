@@ -77,9 +77,8 @@ class Worker:
         from sddm_fast import translate
 
         if self.row.work == "translation":
-            return translate(
-                self.model, self.x, preset="paper", steps=3, policy=1, keys=[0]
-            ).numpy()
+            settings = {"preset": "paper", "steps": 3, "policy": 1, "keys": [0]}
+            return translate(self.model, self.x, **settings).numpy()
         if self.row.work == "call":
             return self.unet(self.x, self.t).numpy()
         self.unet(self.x, self.t).square().mean().backward()
@@ -146,9 +145,10 @@ def main() -> None:
     for name in options.rows:
         before, after, difference = compare(row := ROWS[name], options)
         differences.append(difference)
+        verdict = "met" if before / after >= row.target else "MISSED"
         print(
             f"{name:<12}{1e3 * before:>11.1f}{1e3 * after:>11.1f}{before / after:>7.2f}"
-            f"{difference:>12.1e}  {row.target}: {'met' if before / after >= row.target else 'MISSED'}",
+            f"{difference:>12.1e}  {row.target}: {verdict}",
             flush=True,
         )
     if not all(difference < TOLERANCE for difference in differences):

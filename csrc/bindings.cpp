@@ -110,7 +110,7 @@ PYBIND11_MODULE(_native, module) {
   bind(target, "pack_weights", &Kernels::pack_weights);
   bind(target, "conv", &Kernels::conv);
   bind(target, "conv_gradient", &Kernels::conv_gradient);
-  bind(target, "pool", &Kernels::pool);
+  bind(target, "activate", &Kernels::activate);
   bind(target, "attention", &Kernels::attention);
   target.def("packed_size",
              [](const Kernels& self, int64_t tile, int64_t resample, int64_t inputs,

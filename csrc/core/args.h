@@ -132,7 +132,7 @@ struct PackArgs {
   SDDM_FIELDS(tile, resample, in_channels, out_channels, weight, turned, packed)
 };
 
-// For a convolution, its weights' gradient, and pooling. All is channels-last.
+// For a convolution, its weights' gradient, and its activation alone. All is channels-last.
 struct ConvArgs {
   int64_t images, height, width;
   const float *first, *second;  // joined along the channels
@@ -167,9 +167,11 @@ struct ConvArgs {
 
 struct AttentionArgs {
   int64_t images, tokens, heads, depth;
-  const float* qkv;  // [image][token][q, k, v][head][depth]
-  float* out;        // [image][token][head][depth]
-  SDDM_FIELDS(images, tokens, heads, depth, qkv, out)
+  // Each is [image][token][head][depth], but for a pitch from token to token in the inputs.
+  const float *q, *k, *v;
+  int64_t pitch;
+  float* out;
+  SDDM_FIELDS(images, tokens, heads, depth, q, k, v, pitch, out)
 };
 
 template <class Args>
@@ -186,7 +188,7 @@ struct Kernels {
   Kernel<FeatureArgs> features;
   Kernel<NormArgs> norm_forward, norm_backward;
   Kernel<PackArgs> pack_weights;
-  Kernel<ConvArgs> conv, conv_gradient, pool;
+  Kernel<ConvArgs> conv, conv_gradient, activate;
   Kernel<AttentionArgs> attention;
   int64_t (*packed_size)(int64_t tile, int64_t resample, int64_t inputs, int64_t outputs);
   std::uint64_t (*checksum)(const std::uint32_t* words, int64_t count, int64_t threads);

@@ -69,6 +69,19 @@ class Activated {
     }
   }
 
+  // To rows of `pitch` floats.
+  __attribute__((noinline)) void copy(int64_t image, int64_t start, int64_t count, float* to,
+                                      int64_t pitch) const {
+    for (int64_t t = 0; t < count; t += 4) {
+      Array<int64_t, 4> pixels;
+      for (int i = 0; i < 4; ++i) pixels[i] = start + smaller(t + i, count - 1);
+      read(image, pixels, [&](int64_t c, const Array<Vec, 4>& d) SDDM_LAMBDA {
+        SDDM_UNROLL for (int i = 0; i < 4; ++i)
+            store(to + (pixels[i] - start) * pitch + c, d[i], pitch - c);
+      });
+    }
+  }
+
   void foresee(int64_t pixel, int64_t count, Lookahead& ahead) const {
     for (const Source& s : sources.at)
       if (s.channels) ahead.add(s.x + pixel * s.channels, count * s.channels);
@@ -82,15 +95,16 @@ class Activated {
   Buffer<float> affine;  // per image, three rows: the input becomes (x - mean) * gain + shift
 };
 
-// The mean of each 2x2 pixels of the activated input.
-inline void pool(const ConvArgs& a, const Launch& launch) {
+// The activated input, or with kHalve the means of its 2x2 pixels.
+inline void activate(const ConvArgs& a, const Launch& launch) {
   const Activated input(a, launch.threads);
   const int64_t channels = input.channels;
   prefer_huge_pages(a.out, 4 * a.images * a.out_height * a.out_width * channels);
   parallel_evenly(a.images * a.out_height, launch.threads, [&](int64_t row, int64_t) {
     const int64_t image = row / a.out_height;
-    int64_t at = (image * a.height + row % a.out_height * 2) * a.width;
     float* out = a.out + row * a.out_width * channels;
+    if (a.resample != kHalve) return input.copy(image, row * a.width, a.width, out, channels);
+    int64_t at = (image * a.height + row % a.out_height * 2) * a.width;
     for (int64_t x = 0; x < a.out_width; ++x, at += 2, out += channels)
       input.read<4>(image, {at, at + 1, at + a.width, at + a.width + 1},
                     [&](int64_t c, const Array<Vec, 4>& d) SDDM_LAMBDA {

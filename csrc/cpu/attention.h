@@ -13,7 +13,8 @@ class Attention {
   Attention(const AttentionArgs& a, int64_t threads)
       : a(a),
         threads(threads),
-        pitch(3 * a.heads * a.depth),
+        pitch(a.pitch),
+        out_pitch(a.heads * a.depth),
         score_stride(odd_lines(a.tokens)),
         keys(whole_lanes(a.tokens) * a.depth, threads),
         values(a.tokens * whole_lanes(a.depth), threads),
@@ -26,12 +27,12 @@ class Attention {
     parallel_evenly(heads * shares, threads, [&](int64_t task, int64_t worker) {
       const int64_t image = task / shares / a.heads, head = task / shares % a.heads,
                     share = task % shares;
-      const float* q = a.qkv + image * a.tokens * pitch + head * a.depth;
-      float* out = a.out + image * a.tokens * pitch / 3 + head * a.depth;
-      pack(q + pitch / 3, q + 2 * pitch / 3, worker);
+      const int64_t start = image * a.tokens * pitch + head * a.depth;
+      float* out = a.out + image * a.tokens * out_pitch + head * a.depth;
+      pack(a.k + start, a.v + start, worker);
       const int64_t end = a.tokens * (share + 1) / shares;
       for (int64_t at = a.tokens * share / shares; at < end; at += kQueries)
-        attend(q + at * pitch, smaller(kQueries, end - at), worker, out + at * pitch / 3);
+        attend(a.q + start + at * pitch, smaller(kQueries, end - at), worker, out + at * out_pitch);
     });
   }
 
@@ -85,13 +86,13 @@ class Attention {
                 width, mixed, kPanel});
       for (int64_t row = 0; row < count; ++row)
         for (int64_t c = 0; c < width; c += kLanes)
-          store(out + row * pitch / 3 + first + c, load(mixed + row * kPanel + c) * inverse[row],
+          store(out + row * out_pitch + first + c, load(mixed + row * kPanel + c) * inverse[row],
                 a.depth - first - c);
     }
   }
 
   const AttentionArgs& a;
-  const int64_t threads, pitch, score_stride;
+  const int64_t threads, pitch, out_pitch, score_stride;
   const Scratch keys, values, scores;
 };
 

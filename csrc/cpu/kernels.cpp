@@ -16,6 +16,6 @@ namespace sddm::SDDM_TARGET {
 extern const Kernels kernels = {
     block_moments, project,      restrict_blocks, min_norm,     noise, step,
     features,      norm_forward, norm_backward,   pack_weights, conv,  conv_gradient,
-    pool,          attention,    packed_size,     checksum};
+    activate,      attention,    packed_size,     checksum};
 
 }  // namespace sddm::SDDM_TARGET

@@ -57,7 +57,8 @@ class Tiles {
                                            int64_t stride) const {
     for_each_run(range, [&](const Run& run) SDDM_LAMBDA {
       if constexpr (N == 1)
-        activate(run, to + run.index * pitch);
+        input.copy(run.image, (run.image * a.height + run.row) * a.width + run.column, run.count,
+                   to + run.index * pitch, pitch);
       else
         transform_run(run, rings.slice(worker), to + run.index * pitch, stride);
     });
@@ -77,18 +78,6 @@ class Tiles {
   const int64_t rows, columns, count, pitch;
 
  private:
-  SDDM_INLINE void activate(const Run& run, float* to) const {
-    const int64_t start = (run.image * a.height + run.row) * a.width + run.column,
-                  pitch = this->pitch;
-    for (int64_t t = 0; t < run.count; t += 4) {
-      Array<int64_t, 4> pixels;
-      for (int i = 0; i < 4; ++i) pixels[i] = start + smaller(t + i, run.count - 1);
-      input.read(run.image, pixels, [&](int64_t c, const Line<4>& d) SDDM_LAMBDA {
-        SDDM_UNROLL for (int i = 0; i < 4; ++i) store(to + (pixels[i] - start) * pitch + c, d[i]);
-      });
-    }
-  }
-
   // Each column is activated and transformed once, and waits in `ring` for the tiles that share
   // it, as [x % kIn][channel / kLanes][point].
   SDDM_INLINE void transform_run(const Run& run, float* ring, float* to, int64_t stride) const {

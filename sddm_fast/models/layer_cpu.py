@@ -8,9 +8,17 @@ from torch import Tensor, nn
 
 from sddm_fast.ops import backends
 from sddm_fast.ops.constants import HALVE, KEEP_SIZE
-from sddm_fast.ops.conv import STRIDE, UNCHANGED, Filters, Residual, fused_conv, pooled
+from sddm_fast.ops.conv import (
+    STRIDE,
+    UNCHANGED,
+    Filters,
+    Residual,
+    activated,
+    attention,
+    fused_conv,
+)
 from sddm_fast.ops.conv_gradient import differentiable_conv
-from sddm_fast.ops.packing import PackedWeight
+from sddm_fast.ops.packing import Derived, PackedWeight
 
 if TYPE_CHECKING:
     from sddm_fast.models.layer import Layer
@@ -48,7 +56,7 @@ def layer(
         x = torch.nn.functional.avg_pool2d(x, 2) if resample == HALVE else x
         sources, activation = [x], UNCHANGED
     elif resample == HALVE:
-        sources, activation = [pooled(sources, activation)], UNCHANGED
+        sources, activation = [activated(sources, activation, halved=True)], UNCHANGED
     bias = conv.bias if bias is None else bias + conv.bias  # type: ignore[operator]
     filters = Filters(conv.weight, layer.packed, bias, KEEP_SIZE if resample == HALVE else resample)
     convolve = differentiable_conv if recording else fused_conv
@@ -58,3 +66,25 @@ def layer(
 def strided(conv: nn.Conv2d, cache: PackedWeight, x: Tensor) -> Tensor:
     filters = Filters(conv.weight, cache, conv.bias, STRIDE, pad_after=not conv.padding[0])
     return (differentiable_conv if torch.is_grad_enabled() else fused_conv)([x], UNCHANGED, filters)
+
+
+def attend(qkv: "Layer", out: "Layer", heads: int, merged: Derived, x: Tensor) -> Tensor:
+    """An attention block, with its residual."""
+    if heads > 1:
+        return out(attention(*qkv(x).chunk(3, dim=1), heads), residual=x)
+    parameters = (qkv.conv.weight, qkv.conv.bias, out.conv.weight, out.conv.bias)
+    before, after = merged.of(parameters, "merged", _merged)  # type: ignore[arg-type]
+    normal = activated([x], qkv.activation(None))
+    mixed = attention(fused_conv([normal], UNCHANGED, before), normal, normal, heads)
+    return fused_conv([mixed], UNCHANGED, after, Residual(x), out.feeds_norm)
+
+
+def _merged(qkv: Tensor, qkv_bias: Tensor, out: Tensor, out_bias: Tensor) -> tuple[Filters, ...]:
+    """With one head, the keys' matrix merges into the queries', and the values' into the output's.
+
+    The keys' bias moves all of a query's scores alike, so it drops out.
+    """
+    (q, k, v), (q_bias, _, v_bias) = qkv.flatten(1).chunk(3), qkv_bias.chunk(3)
+    out = out.flatten(1)
+    pairs = [(k.T @ q, k.T @ q_bias), (out @ v, out @ v_bias + out_bias)]
+    return tuple(Filters(weight[..., None, None], PackedWeight(), bias) for weight, bias in pairs)

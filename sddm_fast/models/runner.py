@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sddm_fast.models.graphs import Graphs
 from sddm_fast.models.unet import UNet
-from sddm_fast.ops.conv import frozen
+from sddm_fast.ops.packing import frozen
 
 _lock = threading.Lock()
 _precision_before: list[str] = []  # an entry for each `without_tf32` that is open, in any thread
@@ -106,5 +106,5 @@ def running(
             if graphs or network.stem.backend != "reference":
                 network, kept = _prepare(network, dtype)
                 recorded = kept if graphs else None
-            stack.enter_context(frozen())
+            stack.enter_context(frozen(patient=True))
         yield call

@@ -10,8 +10,8 @@ from sddm_fast.models import layer_cpu, layer_gpu
 from sddm_fast.models.config import UNetConfig
 from sddm_fast.models.layer import Layer, join, resampled
 from sddm_fast.ops.constants import DOUBLE, HALVE, KEEP_SIZE
-from sddm_fast.ops.conv import attention, pooled
-from sddm_fast.ops.packing import PackedWeight
+from sddm_fast.ops.conv import activated
+from sddm_fast.ops.packing import Derived, PackedWeight
 
 
 def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
@@ -65,7 +65,7 @@ class Block(nn.Module):
         residual = join(sources) if self.shortcut is None else self.shortcut(*sources)
         if self.first.resample == HALVE:
             fused = layer_cpu.infers(self.second, residual)
-            residual = pooled([residual]) if fused else resampled(residual, HALVE)
+            residual = activated([residual], halved=True) if fused else resampled(residual, HALVE)
         return self.second(
             h,
             scale_shift=scale_shift,
@@ -81,11 +81,12 @@ class Attention(nn.Module):
         self.heads = width // c.head_channels if c.head_channels else c.heads
         # Its output channels run over (q, k, v), then the heads, then a head's channels.
         self.qkv = Layer(width, 3 * width, 1, groups=c.groups, epsilon=c.epsilon)
-        self.out = Layer(width, width, 1)
+        self.out = Layer(width, width, 1, feeds_norm=c.groups > 0)
+        self.merged = Derived()
 
     def forward(self, x: Tensor) -> Tensor:
         if layer_cpu.infers(self.qkv, x):
-            return self.out(attention(self.qkv(x), self.heads), residual=x)
+            return layer_cpu.attend(self.qkv, self.out, self.heads, self.merged, x)
         tokens = self.qkv(x).flatten(2).transpose(1, 2).contiguous()
         q, k, v = tokens.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)

@@ -12,15 +12,13 @@ from sddm_fast.ops import native
 from sddm_fast.ops.constants import DOUBLE, HALVE, KEEP_SIZE
 from sddm_fast.ops.native import plain
 from sddm_fast.ops.packing import PackedWeight
-from sddm_fast.ops.packing import frozen as frozen
 from sddm_fast.ops.recycling import empty_maps
 
 STRIDE = HALVE + 1  # one more way to resample: a stride of two
 _LANES = 16  # of the widest instruction set
 # Reading a transformed weight from memory takes as long as multiplying this many tiles by it.
 _TILES_A_READ = 16
-# Such a layer's transformed weights would take tens of megabytes, and save a small map little time.
-_MOST_WEIGHTS_KEPT, _SMALL_MAP = 2**21, 2048
+_SMALL_MAP = 2048  # pixels in the batch, up to which the kernel can transform weights as it goes
 
 
 class Activation(NamedTuple):
@@ -161,38 +159,39 @@ def fused_conv(
         sums = torch.empty((images, 2, channels), dtype=torch.float64, device="cpu")
         out.channel_sums = fields["out_sums"] = sums  # type: ignore[attr-defined]
     weight, cache, bias, resample, _, turned = filters
-    if cache is None or (
-        weight.numel() > _MOST_WEIGHTS_KEPT and images * height * width <= _SMALL_MAP
-    ):
+    if cache is None or (images * height * width <= _SMALL_MAP and not cache.pays(weight)):
         fields |= {"weight": plain(weight), "turned": turned}
     else:
-        fields["packed"] = cache.of(weight, fields["tile"], resample, turned)
+        fields["packed"] = cache.packed(weight, fields["tile"], resample, turned)
     fields |= {"bias": plain(bias), "bias_stride": _row_stride(bias, images, channels)}
     fields |= {"residual": added, "double_residual": residual.doubled}
     native.BACKENDS["cpu"].launch("conv", out, out=out, **fields, **statistics)
     return out
 
 
-def pooled(sources: Sequence[Tensor], activation: Activation = UNCHANGED) -> Tensor:
-    """The means of 2x2 pixels of activation(cat(sources))."""
+def activated(
+    sources: Sequence[Tensor], activation: Activation = UNCHANGED, halved: bool = False
+) -> Tensor:
+    """activation(cat(sources)), or the means of its 2x2 pixels."""
     fields = _input_fields(sources, activation)
-    height, width = fields["height"] // 2, fields["width"] // 2
+    height, width = fields["height"] >> halved, fields["width"] >> halved
     channels = fields["first_channels"] + fields["second_channels"]
     out = empty_maps(fields["images"], channels, height, width)
-    native.BACKENDS["cpu"].launch(
-        "pool", out, out_height=height, out_width=width, out=out, **fields
-    )
+    fields |= {"out_height": height, "out_width": width, "resample": HALVE * halved}
+    native.BACKENDS["cpu"].launch("activate", out, out=out, **fields)
     return out
 
 
-def attention(qkv: Tensor, heads: int) -> Tensor:
-    """Among a map's pixels. Its channels run over (q, k, v), the heads, then a head's own."""
-    images, channels, height, width = qkv.shape
-    if channels % (3 * heads):
-        raise _misfit([qkv])
-    out = empty_maps(images, channels // 3, height, width)
-    sizes = {"images": images, "tokens": height * width, "depth": channels // (3 * heads)}
-    native.BACKENDS["cpu"].launch(
-        "attention", out, heads=heads, qkv=channels_last(qkv), out=out, **sizes
-    )
+def attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    """Among the pixels of channels-last maps, which may be some of the channels of wider ones."""
+    images, channels, height, width = q.shape
+    if channels % heads or not q.shape == k.shape == v.shape:
+        raise _misfit([q, k, v])
+    pitch = q.stride(3)
+    strides = (height * width * pitch, 1, width * pitch, pitch)
+    if any(x.stride() != strides or x.dtype is not torch.float32 for x in (q, k, v)):
+        q, k, v, pitch = channels_last(q), channels_last(k), channels_last(v), channels
+    out = empty_maps(images, channels, height, width)
+    sizes = {"images": images, "tokens": height * width, "heads": heads, "depth": channels // heads}
+    native.BACKENDS["cpu"].launch("attention", out, q=q, k=k, v=v, pitch=pitch, out=out, **sizes)
     return out

@@ -15,11 +15,11 @@ from sddm_fast.ops.conv import (
     Activation,
     Filters,
     Residual,
+    activated,
     channels_last,
     conv_fields,
     fused_conv,
     joinable,
-    pooled,
 )
 from sddm_fast.ops.native import plain
 from sddm_fast.ops.recycling import empty_maps
@@ -96,7 +96,7 @@ class _Conv(torch.autograd.Function):
 
 
 def _before_doubling(gradient: Tensor) -> Tensor:
-    return pooled([gradient]).mul_(4)
+    return activated([gradient], halved=True).mul_(4)
 
 
 def _before_conv(gradient: Tensor, filters: Filters, sides: Sequence[int]) -> Tensor:

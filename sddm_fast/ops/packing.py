@@ -1,8 +1,9 @@
-"""Winograd's transformed weights, kept for as long as they match the originals."""
+"""What is made from weights, such as Winograd's, kept for as long as it matches them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,70 +11,97 @@ from torch import Tensor
 from sddm_fast.ops import native, recycling
 from sddm_fast.ops.native import plain
 
-_checked: ContextVar[dict["PackedWeight", dict] | None] = ContextVar("checked", default=None)
+# On a small map, keeping a layer's transformed weights saves little, and takes much memory.
+_MOST_WEIGHTS_KEPT = 2**21
+_CALLS_TO_PAY = 12  # what is lost in so many calls without them is what making them costs
+
+
+class _Frozen(NamedTuple):
+    checked: dict["Derived", dict]
+    patient: bool
+
+
+_frozen: ContextVar[_Frozen | None] = ContextVar("frozen", default=None)
 
 
 @contextmanager
-def frozen() -> Iterator[None]:
-    """While this thread's weights do not change: each is checked once, and memory is reused."""
-    if _checked.get() is not None:
+def frozen(patient: bool = False) -> Iterator[None]:
+    """While this thread's weights do not change: each is checked once, and memory is reused.
+
+    `patient` suits what may be a short run: a layer is used a few times before it keeps anything.
+    """
+    if _frozen.get() is not None:
         yield
         return
-    token = _checked.set({})
+    token = _frozen.set(_Frozen({}, patient))
     try:
         with recycling.recycling():
             yield
     finally:
-        _checked.reset(token)
+        _frozen.reset(token)
 
 
-class PackedWeight:
-    """A convolution's weights in each form that has been asked for. Threads may share it.
+def _state(weight: Tensor) -> tuple:
+    # Writes through .data and fused optimisers leave no trace but the values themselves.
+    values, checksum = plain(weight), native.BACKENDS["cpu"].target.checksum
+    return weight.shape, checksum(values.data_ptr(), values.numel(), torch.get_num_threads())
+
+
+class Derived:
+    """Some weights in each form that has been asked for. Threads may share it.
 
     A form is never written again. New weights get a new table of forms.
     """
 
     def __init__(self) -> None:
-        self._latest: tuple[tuple, dict[tuple, Tensor]] = ((), {})
+        self._latest: tuple[list, dict[Hashable, Any]] = ([], {})
 
     def __reduce__(self) -> tuple:
-        return PackedWeight, ()  # a copy packs for itself
+        return type(self), ()  # a copy makes its own
+
+    def of(self, weights: Sequence[Tensor], purpose: Hashable, make: Callable[..., Any]) -> Any:
+        """`make(*weights)`, which is called only if they or the purpose are new."""
+        forms = self._forms(weights)
+        return forms[purpose] if purpose in forms else forms.setdefault(purpose, make(*weights))
+
+    def _forms(self, weights: Sequence[Tensor]) -> dict[Hashable, Any]:
+        run = _frozen.get()
+        if run is not None and self in run.checked:
+            return run.checked[self]
+        state, (known, forms) = [*map(_state, weights)], self._latest
+        if known != state:
+            self._latest = _, forms = state, {}
+        if run is not None:
+            run.checked[self] = forms
+        return forms
+
+
+class PackedWeight(Derived):
+    """A convolution's weights as its kernel reads them. It gives the same bits without them."""
+
+    _calls = 0
 
     @property
     def nbytes(self) -> int:
         return sum(form.nbytes for form in self._latest[1].values())
 
-    def of(self, weight: Tensor, tile: int, resample: int, turned: bool) -> Tensor:
-        cpu, forms = native.BACKENDS["cpu"], self._forms(weight)
-        purpose = (cpu, tile, resample, turned)
-        if purpose not in forms:
+    def pays(self, weight: Tensor) -> bool:
+        """Whether to use them for this call, on a small map."""
+        self._calls += 1
+        run = _frozen.get()
+        waiting = run is not None and run.patient and self._calls <= _CALLS_TO_PAY
+        return not waiting and weight.numel() <= _MOST_WEIGHTS_KEPT
+
+    def packed(self, weight: Tensor, tile: int, resample: int, turned: bool) -> Tensor:
+        cpu = native.BACKENDS["cpu"]
+
+        def pack(weight: Tensor) -> Tensor:
             outputs, inputs = weight.shape[:2]
             outputs, inputs = (inputs, outputs) if turned else (outputs, inputs)
             packed = weight.new_empty(cpu.target.packed_size(tile, resample, inputs, outputs))
-            cpu.launch(
-                "pack_weights",
-                weight,
-                tile=tile,
-                resample=resample,
-                in_channels=inputs,
-                out_channels=outputs,
-                weight=plain(weight),
-                turned=turned,
-                packed=packed,
-            )
-            forms.setdefault(purpose, packed)
-        return forms[purpose]
+            fields = {"tile": tile, "resample": resample, "turned": turned, "weight": plain(weight)}
+            sizes = {"in_channels": inputs, "out_channels": outputs}
+            cpu.launch("pack_weights", weight, packed=packed, **fields, **sizes)
+            return packed
 
-    def _forms(self, weight: Tensor) -> dict[tuple, Tensor]:
-        checked = _checked.get()
-        if checked is not None and self in checked:
-            return checked[self]
-        # Writes through .data and fused optimisers leave no trace but the values themselves.
-        values, checksum = plain(weight), native.BACKENDS["cpu"].target.checksum
-        state = (weight.shape, checksum(values.data_ptr(), values.numel(), torch.get_num_threads()))
-        known, forms = self._latest
-        if known != state:
-            self._latest = _, forms = state, {}
-        if checked is not None:
-            checked[self] = forms
-        return forms
+        return self.of([weight], (cpu, tile, resample, turned), pack)

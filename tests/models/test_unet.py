@@ -59,6 +59,7 @@ def test_transformed_weights_never_go_stale():
         lambda model: model.network.stem.conv.weight.mul_(2),
         lambda model: model.network.head.conv.weight.data.neg_(),
         lambda model: model.load_state_dict({k: 0.9 * v for k, v in model.state_dict().items()}),
+        lambda model: model.network.middle.attentions[0].qkv.conv.bias.data.add_(1),
         swap_two_filters,
         fused_optimiser,
     ):

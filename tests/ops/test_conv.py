@@ -17,9 +17,9 @@ from sddm_fast.ops.conv import (
     Activation,
     Filters,
     Residual,
+    activated,
     attention,
     fused_conv,
-    pooled,
 )
 from sddm_fast.ops.conv_gradient import differentiable_conv
 from sddm_fast.ops.packing import PackedWeight, frozen
@@ -62,7 +62,7 @@ def random_layer(pick, differentiable=False):
     return sources, activation, filters, Residual(maps, pick([True, False]), doubled)
 
 
-def activated(sources, a):
+def exactly_activated(sources, a):
     x = torch.cat(sources, 1).double()
     x = F.group_norm(x, a.groups) if a.groups else x
     x = x if a.gain is None else x * a.gain[..., None, None] + a.shift[..., None, None]
@@ -70,7 +70,7 @@ def activated(sources, a):
 
 
 def exact(sources, activation, f, residual):
-    x, reach = resampled(activated(sources, activation), f.resample), f.weight.shape[2] // 2
+    x, reach = resampled(exactly_activated(sources, activation), f.resample), f.weight.shape[2] // 2
     x = F.pad(x, (reach - f.pad_after, reach) * 2)
     x = F.conv2d(x, f.weight.double(), stride=1 + (f.resample == STRIDE)) + f.bias[..., None, None]
     if residual.maps is None:
@@ -87,9 +87,10 @@ def test_random_layers_match_float64(backend, pick):
         for power, sums in enumerate(found.channel_sums.unbind(1), 1):
             terms = found.double() ** power
             assert ((sums - terms.sum((2, 3))).abs() <= 1e-5 * terms.abs().sum((2, 3))).all()
+        assert relative_error(activated(*layer[:2]), exactly_activated(*layer[:2])) < 2e-5
         if min(layer[0][0].shape[2:]) > 1:
-            wanted = F.avg_pool2d(activated(*layer[:2]), 2)
-            assert relative_error(pooled(*layer[:2]), wanted) < 2e-5
+            wanted = F.avg_pool2d(exactly_activated(*layer[:2]), 2)
+            assert relative_error(activated(*layer[:2], halved=True), wanted) < 2e-5
 
 
 @on_each_cpu
@@ -97,7 +98,7 @@ def test_a_norm_of_sums_taken_while_writing_survives_a_large_mean(backend):
     filters = Filters(torch.randn(16, 16, 3, 3) / 12, bias=torch.full((16,), 1000.0))
     x = fused_conv([torch.randn(2, 16, 36, 36)], UNCHANGED, filters, summed=True)
     norm = Activation(4, 1e-5)
-    assert relative_error(pooled([x, x], norm), F.avg_pool2d(activated([x, x], norm), 2)) < 1e-4
+    assert relative_error(activated([x, x], norm), exactly_activated([x, x], norm)) < 1e-4
 
 
 @on_each_cpu
@@ -122,14 +123,29 @@ def test_attention_matches_float64(backend, pick):
         qkv *= pick([1, 6])  # scores in the hundreds, too
         q, k, v = qkv.double().flatten(2).unflatten(1, (3, heads, depth)).mT.unbind(1)
         wanted = F.scaled_dot_product_attention(q, k, v).mT.flatten(1, 2)
-        assert relative_error(attention(qkv, heads).flatten(2), wanted) < 1e-5
+        qkv = pick([qkv, qkv.contiguous(memory_format=torch.channels_last)])
+        assert relative_error(attention(*qkv.chunk(3, 1), heads).flatten(2), wanted) < 1e-5
 
 
 @on_each_cpu
 def test_the_silu_holds_over_the_whole_range(backend):
     x = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([-1e20, 1e20, torch.nan])])
-    found = pooled([x.view(1, -1, 1, 1).expand(1, -1, 2, 2)], Activation(silu=True)).flatten()
+    found = activated([x.view(1, -1, 1, 1)], Activation(silu=True)).flatten()
     torch.testing.assert_close(found, F.silu(x), rtol=1e-6, atol=1e-7, equal_nan=True)
+
+
+@on_each_cpu
+@pytest.mark.parametrize("side", [4, 16])
+def test_weights_that_are_kept_later_give_the_same_bits(backend, side):
+    x, filters = (
+        torch.randn(1, 150, side, side),
+        Filters(torch.randn(70, 150, 3, 3), PackedWeight()),
+    )
+    with frozen(patient=True):
+        first = fused_conv([x], UNCHANGED, filters)
+        assert filters.cache.nbytes == 0
+        assert all(torch.equal(fused_conv([x], UNCHANGED, filters), first) for _ in range(20))
+    assert filters.cache.nbytes > 0
 
 
 def test_tensors_that_do_not_fit_are_refused():
