@@ -34,7 +34,6 @@ class Results:
         self.job, self.translator, self.parts = job, translator, job.out / REPORT / "parts"
         self.wants_catalogue = job.samples > 1 and not translator.model.config.pictures
         self.catalogued = self.wants_catalogue and importlib.util.find_spec("sep") is not None
-        self.catalogued &= (Path(__file__).parents[1] / "survey/catalogue.py").exists()
 
     def files(self, entry: Entry, plain: bool = False) -> list[str]:
         source = replace(entry.source, names=entry.source.plain) if plain else entry.source

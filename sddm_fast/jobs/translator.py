@@ -10,20 +10,20 @@ import numpy as np
 from sddm_fast.errors import ImageError, InputError
 from sddm_fast.io.find import Source
 from sddm_fast.io.images import ReadOptions, Stack
-from sddm_fast.io.normalise import Stretch
 from sddm_fast.jobs.companions import COMPANIONS, Companion
 from sddm_fast.jobs.job import Handling
 from sddm_fast.models import hardware
 from sddm_fast.models.denoiser import Denoiser
+from sddm_fast.options import flag_of
 from sddm_fast.sampling.energies import as_extractor
 from sddm_fast.sampling.settings import make_settings
 from sddm_fast.sampling.sources import result_sides, scale_of
+from sddm_fast.sampling.telescope import gain_of, source_pixel_scale
 from sddm_fast.sampling.translate import plan_for
 from sddm_fast.sampling.values import translate_values
 
 _UNDER_AUTOGRAD = 4  # times the memory of a plain call
 _MOST_BROKEN = 3  # results in a batch, after which the fault is taken to be the model's
-_ROUGH_GAIN = 0.1  # the stretches tell a change of units no better
 _MOST_HELD_VALUES = 2**28  # in a batch's draws
 
 
@@ -135,7 +135,9 @@ class Translator:
             for kind, companion in self.companions.items()
         }
         kind = Kind(tuple(padded), stack.per_pixel, scale, noise)
-        return Entry(source, stack, kind, sides, outline, partners)
+        entry = Entry(source, stack, kind, sides, outline, partners)
+        self._check_psfs(entry)
+        return entry
 
     def pixel_budget(self) -> int:
         """How many of the network's pixels a batch may hold."""
@@ -152,25 +154,30 @@ class Translator:
         so to a surface brightness too, which the factor undoes.
         """
         c = self.model.config
-        if not (
-            c.condition_channels and isinstance(c.source, Stretch) and isinstance(c.target, Stretch)
-        ):
+        if c.pictures or not c.condition_channels:
             return 1.0, 1.0
+        if self.other_bands is not None:
+            return 1.0, math.nan  # not known
         area = c.scale**2
-        gain = float(np.median(c.target.softening) / np.median(c.source.softening)) * area
-        gain = 1.0 if abs(gain - 1) < _ROUGH_GAIN else gain
-        if c.instrument and c.instrument.gain:
-            gain = 1 / max(c.instrument.gain, key=lambda band: abs(band - 1))
+        gain = float(max(area / gain_of(c), key=lambda band: abs(band - 1)))
         if per_pixel:
             return 1.0, gain
         return (area, gain) if 0.8 < gain < 1.25 else (1.0, gain / area)
 
     def pixel_scales(self, entry: Entry) -> tuple[float | None, float | None]:
         """The source's and the results', in arcseconds, as far as they are known."""
-        c, stated = self.model.config, entry.kind.pixel_scale or None
-        source = stated or c.source_pixel_scale or (c.pixel_scale and c.pixel_scale * c.scale)
-        scale = scale_of(self.model, replace(self.settings, pixel_scale=stated))
-        return (source, source / scale) if source else (None, None)
+        settings = replace(self.settings, pixel_scale=entry.kind.pixel_scale or None)
+        source = source_pixel_scale(self.model.config, settings)
+        return source, source and source / scale_of(self.model, settings)
+
+    def _check_psfs(self, entry: Entry) -> None:
+        for kind, wanted in zip(("psf", "target_psf"), self.pixel_scales(entry), strict=True):
+            psf = entry.partners[kind][0] if kind in entry.partners else None
+            if psf and psf.pixel_scale and wanted and abs(psf.pixel_scale / wanted - 1) > 0.05:
+                raise InputError(
+                    f"{psf.paths[0]} has pixels of {psf.pixel_scale:.3g} arcseconds, and "
+                    f"{flag_of(kind)} needs {wanted:.3g}: resample it, or give the seeing"
+                )
 
     def load(self, entry: Entry, span: range) -> list[Item]:
         items = [Item(entry, index) for index in span]

@@ -19,7 +19,7 @@ TAN = {
     "CRPIX2": -7.0,
     "OBJECT": "M 0",
 }
-CD = {"CD1_1": -1e-4, "CD1_2": 2e-5, "CD2_1": 2e-5, "CD2_2": 1e-4}
+CD = {"CD1_1": -1.08e-4, "CD1_2": 2e-5, "CD2_1": 2e-5, "CD2_2": 1.08e-4}
 
 
 def sample(folder, model, *more, code=0):
@@ -52,7 +52,7 @@ def test_the_wcs_follows_the_pixel_scale(folder, survey_model):
     moved = WCS(after).all_pix2world(2 * points + 0.5, 0) - WCS(before).all_pix2world(points, 0)
     assert np.abs(moved).max() < 1e-10
     record = read_record(folder / "out" / "a.fits")
-    assert (record.source_pixel_scale, record.pixel_scale) == pytest.approx((0.3671, 0.18355))
+    assert (record.source_pixel_scale, record.pixel_scale) == pytest.approx((0.3954, 0.1977))
 
 
 def test_every_packing_gives_the_same_result(tmp_path, survey_model):
