@@ -70,6 +70,18 @@ def record_on_tape(work, device):
 
 
 @contextmanager
+def fresh_choices(self_check=False):
+    """Nothing that is chosen inside is remembered outside."""
+    with (
+        mock.patch.object(hardware, "_chosen", cache(hardware._chosen.__wrapped__)),
+        mock.patch.object(hardware, "_fault", cache(hardware._fault.__wrapped__)),
+        mock.patch.object(backends, "FAILED", set()),
+        nullcontext() if self_check else mock.patch.object(selfcheck, "mismatch", lambda *_: None),
+    ):
+        yield
+
+
+@contextmanager
 def choices_of(chip, memory=15 * 2**30, self_check=False):
     """The CPU gets that chip's choices. Triton is interpreted: keep the images and steps few."""
     if torch.cuda.is_available():
@@ -78,9 +90,6 @@ def choices_of(chip, memory=15 * 2**30, self_check=False):
         mock.patch.object(hardware, "chip_of", lambda device: chip),
         mock.patch.object(hardware, "free_memory", lambda device: memory),
         mock.patch.object(graphs, "record", record_on_tape),
-        mock.patch.object(hardware, "_chosen", cache(hardware._chosen.__wrapped__)),
-        mock.patch.object(hardware, "_fault", cache(hardware._fault.__wrapped__)),
-        mock.patch.object(backends, "FAILED", set()),
-        nullcontext() if self_check else mock.patch.object(selfcheck, "mismatch", lambda *_: None),
+        fresh_choices(self_check),
     ):
         yield

@@ -1,0 +1,216 @@
+"""Tensors that claim to be on CUDA, and keep their values on the host.
+
+Python, autocast and autograd take their CUDA branches, an op that mixes devices raises, and whatever
+would make the host wait is noted. As the values are real, whole commands run. Triton's launchers run
+too, but its kernels do not: the CPU's stand in for them.
+"""
+
+import traceback
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
+from types import SimpleNamespace
+from unittest import mock
+
+import plain_layer
+import pytest
+import torch
+from rehearsal import Tape, fresh_choices
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sddm_fast.ops import backends
+
+aten, CUDA, CPU = torch.ops.aten, torch.device("cuda", 0), torch.device("cpu")
+TAKE_HOST_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+WAITING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+class Fake(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        fake = cls._make_wrapper_subclass(
+            cls, values.shape, **layout, dtype=values.dtype, device=CUDA
+        )
+        fake.held = values
+        return fake
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return Card.current.run(op, args, kwargs or {})
+
+    def data_ptr(self):
+        return self.held.data_ptr()
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def __reduce_ex__(self, protocol):
+        return self.detach().cpu().__reduce_ex__(protocol)
+
+    def __repr__(self):
+        return f"Fake({self.held!r})"
+
+
+class Card(TorchDispatchMode):
+    current = None
+
+    def __init__(self, float64):
+        super().__init__()
+        self.float64 = float64
+        self.waits = []  # (op, the stack) each time that the host would wait for the card
+        self.casts = []  # (from, to, shape)
+        self.convolutions = []  # their types
+        self.kernels = set()  # what Triton would compile
+        self.recordings = self.replays = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return self.run(op, args, kwargs or {})
+
+    def run(self, op, args, kwargs):
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        fakes, device = [x for x in tensors if isinstance(x, Fake)], kwargs.get("device")
+        to_card = bool(fakes) if device is None else device.type == "cuda"
+        if not fakes and not to_card:
+            return op(*args, **kwargs)
+        self.inspect(op, args, kwargs, [x for x in tensors if not isinstance(x, Fake)], to_card)
+        on_host = tree_map_only(Fake, lambda x: x.held, (args, kwargs))
+        options = on_host[1] | ({} if device is None else {"device": CPU})
+        with torch.autocast("cpu", enabled=False), torch.no_grad():
+            result = self.compute(op, on_host[0], options)
+        if not to_card or (op is aten.copy_.default and not isinstance(args[0], Fake)):
+            return result
+        result = tree_map_only(torch.Tensor, Fake, result)
+        if not self.float64:
+            types = [x.dtype for x in tree_leaves(result) if isinstance(x, Fake)]
+            assert torch.float64 not in types, f"{op} makes float64 on the device"
+        if result is None or not fakes:
+            return result
+        return return_and_correct_aliasing(op, args, kwargs, result)
+
+    def inspect(self, op, args, kwargs, hosted, to_card):
+        crossing = bool(hosted) or not to_card
+        if op is aten._to_copy.default or op is aten.copy_.default:
+            queued = kwargs.get("non_blocking") or args[2:] == (True,)
+            waits = crossing and not (queued and to_card)
+            if not crossing and kwargs.get("dtype", args[0].dtype) != args[0].dtype:
+                self.casts.append((args[0].dtype, kwargs["dtype"], args[0].shape))
+        elif op.overloadpacket in TAKE_HOST_INDICES and isinstance(args[0], Fake):
+            masks = [x for x in args[1] if x is not None and x.dtype == torch.bool]
+            waits = bool(masks) or any(x.ndim for x in hosted)
+        else:
+            strays = [x for x in hosted if x.ndim and "device" not in kwargs]
+            assert not strays, f"{op} mixes cuda and cpu tensors"
+            waits = bool(WAITING & set(op.tags))
+        if waits:
+            self.waits.append((op, traceback.extract_stack()))
+        if op is aten.convolution.default:
+            self.convolutions.append(args[0].dtype)
+
+    def compute(self, op, args, kwargs):
+        if op.namespace != "sddm_fast":
+            return op(*args, **kwargs)
+        name, (backend, *args) = op._opname, args
+        assert backend == "triton", f"{name} was given backend {backend} for cuda tensors"
+        getattr(backends.kernels("triton"), name)(*args)
+        return getattr(plain_layer if hasattr(plain_layer, name) else backends.kernels("cpu"), name)(
+            *args
+        )
+
+    def launcher(self, kernel, grid):
+        def note(*arguments, num_warps, num_stages, **options):
+            _, specialisation, _ = _binder(kernel)(*arguments)
+            self.kernels.add((kernel.__name__, str(specialisation), num_warps, str(options)))
+
+        return note
+
+    def waits_inside(self, function):
+        """Where the host waited, below a function of that name in our package."""
+        ours = [[f for f in stack if "sddm_fast" in f.filename] for _, stack in self.waits]
+        return {
+            f"{stack[-1].filename}:{stack[-1].lineno}"
+            for stack in ours
+            if any(frame.name == function for frame in stack)
+        }
+
+
+@cache
+def _binder(kernel):
+    """Triton's own function from a launch's arguments to the key of its compiled kernel."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime import jit
+
+    compiled = jit.JITFunction(kernel.fn, **kernel.kwargs)
+    backend = make_backend(GPUTarget("cuda", 80, 32))
+    return jit.create_function_from_signature(compiled.signature, compiled.params, backend)
+
+
+@contextmanager
+def driver(capability=(8, 0), memory=15 * 2**30):
+    """torch.cuda answers as it would with one card."""
+    stream = mock.Mock(cuda_stream=0)
+    answers = {
+        "is_available": True,
+        "_lazy_init": None,
+        "device_count": 1,
+        "current_device": 0,
+        "set_device": None,
+        "_exchange_device": 0,
+        "_maybe_exchange_device": 0,
+        "get_device_capability": capability,
+        "get_device_name": "a fake card",
+        "is_bf16_supported": capability[0] >= 8,
+        "mem_get_info": (memory, memory),
+        "memory_reserved": 0,
+        "memory_allocated": 0,
+        "is_current_stream_capturing": False,
+        "synchronize": None,
+        "current_stream": stream,
+        "stream": nullcontext(),
+    }
+    functions = {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()}
+    torch._C._ensureCUDADeviceGuardSet()
+    with mock.patch.multiple(torch.cuda, **functions, Stream=lambda: stream):
+        yield
+
+
+@contextmanager
+def fake_cuda(capability=(8, 0), memory=15 * 2**30, float64=True):
+    """Yields the Card. `float64=False` refuses that type on the device, as MPS does."""
+    if torch.cuda.is_available():
+        pytest.skip("a real GPU needs no rehearsal")
+    interpreted = pytest.importorskip("triton.runtime.interpreter").InterpretedFunction
+    Card.current = card = Card(float64)
+
+    @contextmanager
+    def capture(graph, stream, capture_error_mode):
+        card.recordings, waits = card.recordings + 1, len(card.waits)
+        with Tape() as graph.tape:
+            yield
+        assert len(card.waits) == waits, "a graph cannot wait for the card"
+
+    def new_graph():
+        def replay():
+            card.replays += 1
+            graph.tape.replay()
+
+        return (graph := SimpleNamespace(replay=replay))
+
+    with ExitStack() as stack:
+        for context in (
+            driver(capability, memory),
+            fresh_choices(),
+            mock.patch.multiple(torch.cuda, CUDAGraph=new_graph, graph=capture),
+            mock.patch.object(interpreted, "__getitem__", lambda *args: card.launcher(*args)),
+            torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+            torch.autograd.set_multithreading_enabled(False),
+            mock.patch.object(torch.__future__, "_swap_module_params_on_conversion", True),
+            card,
+        ):
+            stack.enter_context(context)
+        stack.callback(torch._C._set_only_lift_cpu_tensors, False)
+        torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor(..., device=) is then seen
+        yield card
