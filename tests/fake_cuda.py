@@ -50,6 +50,11 @@ class Fake(torch.Tensor):
     def __reduce_ex__(self, protocol):
         return self.detach().cpu().__reduce_ex__(protocol)
 
+    def __deepcopy__(self, memo):
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        twin._is_param = getattr(self, "_is_param", False)
+        return twin
+
     def __repr__(self):
         return f"Fake({self.held!r})"
 
@@ -177,12 +182,22 @@ def driver(capability=(8, 0), memory=15 * 2**30):
         yield
 
 
+@cache
+def _hide_the_accelerator():
+    """Autograd would ask the driver for streams. This lasts: use a process of its own."""
+    torch.utils.rename_privateuse1_backend("absent")
+    answers = {"is_available": False, "device_count": 0, "_is_in_bad_fork": True}
+    absent = {name: lambda answer=answer: answer for name, answer in answers.items()}
+    torch._register_device_module("absent", SimpleNamespace(**absent, manual_seed_all=None))
+
+
 @contextmanager
 def fake_cuda(capability=(8, 0), memory=15 * 2**30, float64=True):
     """Yields the Card. `float64=False` refuses that type on the device, as MPS does."""
     if torch.cuda.is_available():
         pytest.skip("a real GPU needs no rehearsal")
     interpreted = pytest.importorskip("triton.runtime.interpreter").InterpretedFunction
+    _hide_the_accelerator()
     Card.current = card = Card(float64)
 
     @contextmanager
