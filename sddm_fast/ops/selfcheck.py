@@ -67,7 +67,3 @@ def mismatch(backend: str, device: torch.device) -> str | None:
     """The first op that fails or differs from the reference, if any does."""
     lines = (difference(name, case, backend, "reference") for name, case in _cases(device).items())
     return next(filter(None, lines), None)
-
-
-def mismatches(backend: str, device: torch.device) -> list[str]:
-    return list(filter(None, [mismatch(backend, device)]))
