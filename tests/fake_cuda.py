@@ -120,9 +120,9 @@ class Card(TorchDispatchMode):
         name, (backend, *args) = op._opname, args
         assert backend == "triton", f"{name} was given backend {backend} for cuda tensors"
         getattr(backends.kernels("triton"), name)(*args)
-        return getattr(plain_layer if hasattr(plain_layer, name) else backends.kernels("cpu"), name)(
-            *args
-        )
+        return getattr(
+            plain_layer if hasattr(plain_layer, name) else backends.kernels("cpu"), name
+        )(*args)
 
     def launcher(self, kernel, grid):
         def note(*arguments, num_warps, num_stages, **options):

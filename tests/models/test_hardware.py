@@ -1,0 +1,156 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from rehearsal import A100, APPLE, T4, Tape, choices_of, fresh_choices
+from support import cli, random_unet, relative_error, write_pictures
+
+from sddm_fast import InputError, load_model, translate
+from sddm_fast.models import graphs, hardware
+from sddm_fast.models.runner import running
+from sddm_fast.ops import backends, native, selfcheck
+from sddm_fast.transfer import to_device
+
+NO_COMPILER = "Failed to find C compiler"
+
+
+@pytest.fixture
+def broken_triton(monkeypatch):
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    failing = mock.Mock(side_effect=RuntimeError(NO_COMPILER))
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", failing)
+
+
+def test_triton_passes_its_self_check():
+    pytest.importorskip("triton")
+    with choices_of(A100, self_check=True):
+        chosen = hardware.choose()
+    assert (chosen.backend, chosen.passed_over) == ("triton", ())
+
+
+def test_auto_passes_over_a_broken_backend_and_says_why(
+    broken_triton, photo_model, tmp_path, caplog
+):
+    pictures = write_pictures(tmp_path / "in", 2)
+    training = ["--init", photo_model, "--steps", 1, "--batch-size", 1]
+    for use in (
+        lambda: translate(load_model(photo_model), torch.zeros(1, 3, 8, 8)),
+        lambda: cli("sample", pictures, "--model", photo_model, "--out", tmp_path / "out"),
+        lambda: cli("train", pictures, "--out", tmp_path / "run", *training),
+    ):
+        caplog.clear()
+        with choices_of(A100, self_check=True):
+            use()
+            assert hardware.choose().backend == "reference"
+        assert caplog.text.count(NO_COMPILER) == 1
+
+
+def test_a_broken_backend_that_is_named_is_an_error(broken_triton, photo_model):
+    with choices_of(T4, self_check=True), pytest.raises(InputError, match=NO_COMPILER):
+        load_model(photo_model, backend="triton")
+
+
+def test_the_self_check_sees_a_graph_that_does_not_replay(monkeypatch):
+    monkeypatch.setattr(Tape, "replay", lambda tape: tape.steps[-1][3].zero_())
+    monkeypatch.setattr(selfcheck, "mismatch", lambda *_: None)
+    with choices_of(T4, self_check=True):
+        on_cpu = hardware.Hardware(torch.device("cpu"), T4, "cpu")
+        assert "a graph's replay is off" in on_cpu.mismatch()
+
+
+def test_the_ops_pass_over_what_failed(monkeypatch):
+    monkeypatch.setattr(native.BACKENDS["cpu"], "restrict", lambda x, *_: x.clone())
+    with fresh_choices(self_check=True):
+        assert "restrict is off" in hardware.choose("cpu").passed_over[0]
+        assert backends.choose("auto", torch.device("cpu"), torch.float32) == "reference"
+
+
+def test_the_self_check_leaves_the_random_numbers_alone():
+    before = torch.get_rng_state()
+    with fresh_choices(self_check=True), torch.inference_mode(), torch.autocast("cpu"):
+        assert hardware.choose("cpu").backend == "cpu"
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("name", ["meta", "cuda:99", "gpu"])
+def test_a_device_that_cannot_run_is_refused(name):
+    with pytest.raises(InputError, match=f"device {name}"):
+        hardware.find_device(name)
+
+
+def test_auto_picks_apples_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "empty", lambda _, device: mock.Mock(device=torch.device(device)))
+    device = hardware.find_device("auto")
+    assert device.type == "mps" and hardware.chip_of(device) == APPLE
+
+
+def test_a_copy_to_mps_waits_and_is_float32():
+    with mock.patch.object(torch.Tensor, "to", lambda x, _, non_blocking: (x.dtype, non_blocking)):
+        copied = to_device(torch.zeros(1, dtype=torch.float64), torch.device("mps"))
+    assert copied == (torch.float32, False)
+
+
+def fast_unet():
+    unet = random_unet().eval().requires_grad_(False)
+    unet.use_backend("cpu")
+    return unet
+
+
+def call_once(unet, x, precision="bfloat16", recorded=True):
+    with running(unet, precision, recorded) as call:
+        return call(x, torch.full((len(x),), 300.0))
+
+
+def test_cast_weights_and_graphs_follow_the_originals():
+    unet, x = fast_unet(), torch.randn(1, 3, 8, 8)
+    head = unet.head.conv
+    with choices_of(A100):
+        for update in (
+            lambda: head.weight.data.neg_(),
+            lambda: head.bias.add_(1),
+            lambda: setattr(head, "weight", torch.nn.Parameter(2 * head.weight, False)),
+        ):
+            before = [call_once(unet, x) for _ in range(2)][1]
+            update()
+            wanted = call_once(copy.deepcopy(unet), x, recorded=False)
+            assert relative_error(before, wanted) > 0.1
+            assert torch.equal(call_once(unet, x), wanted)
+
+
+def test_a_graph_is_recorded_only_for_a_shape_that_repeats():
+    kept, recorded = graphs.Graphs(), []
+
+    def run(*widths):
+        counts = graphs.Counter()
+        for x in (torch.rand(width) for width in widths):
+            assert torch.equal(kept.call(torch.add, counts, x, x), 2 * x)
+        return len(recorded)
+
+    with choices_of(A100), mock.patch.object(graphs, "record", wraps=graphs.record) as record:
+        recorded = record.call_args_list
+        assert run(1, 1, 1, 2, 2) == 0
+        assert run(1, 1) == 1
+        assert run(*[3] * 200) == 2
+        assert run(*[1, 2, 3] * 50) <= 5  # more shapes than are kept
+
+
+def test_threads_share_a_network_and_its_graph():
+    unet, inputs = fast_unet(), torch.randn(12, 1, 3, 8, 8)
+    wanted = [call_once(unet, x, recorded=False) for x in inputs]
+    before = torch.backends.cudnn.conv.fp32_precision
+    with choices_of(A100), ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(lambda x: call_once(unet, x), inputs), wanted))
+    assert torch.backends.cudnn.conv.fp32_precision == before
+
+
+def test_a_half_precision_call_is_differentiable():
+    unet, x = fast_unet(), torch.randn(1, 3, 8, 8, requires_grad=True)
+    exact, half = (
+        torch.autograd.grad(call_once(unet, x, precision).square().sum(), x)[0]
+        for precision in ("float32", "bfloat16")
+    )
+    assert 0 < relative_error(half, exact) < 0.05

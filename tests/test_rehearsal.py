@@ -1,0 +1,77 @@
+"""The commands whole, with a GPU's choices on CPU tensors, and then on fake CUDA tensors."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from rehearsal import A100, APPLE, T4, choices_of
+from support import ROOT, cli, finish, python, relative_error, write_pictures
+
+from sddm_fast import load_model, translate
+from sddm_fast.models import graphs
+
+pytest.importorskip("triton")
+
+
+def pixels(folder):
+    return np.stack([Image.open(path) for path in sorted(folder.glob("*.png"))]).astype(float)
+
+
+def test_sample_with_an_a100s_choices(photo_model, tmp_path, monkeypatch):
+    pictures, replays, replay = write_pictures(tmp_path / "in", 2), [], graphs.Graph.__call__
+    monkeypatch.setattr(graphs.Graph, "__call__", lambda *a: replays.append(1) or replay(*a))
+    command = ["sample", pictures, "--model", photo_model, "--size", 8, "--batch-size", 1]
+    command += ["--steps", 3]
+    cli(*command, "--out", tmp_path / "exact", "--backend", "reference")
+    with choices_of(A100):
+        assert "backend triton" in cli(*command, "--out", tmp_path / "ours")
+    assert "bfloat16" in "".join(path.read_text() for path in tmp_path.glob("ours/report/*.json"))
+    assert replays
+    assert 0 < np.abs(pixels(tmp_path / "ours") - pixels(tmp_path / "exact")).mean() < 2
+
+
+@pytest.mark.parametrize(
+    "kind, chip, least, most",
+    [
+        ("photo_model", T4, 1e-5, 5e-3),
+        ("survey_model", T4, 0, 1e-5),  # photometry stays in float32
+        ("photo_model", APPLE, 0, 1e-6),
+    ],
+)
+def test_translate_with_a_gpus_choices(kind, chip, least, most, request):
+    folder = request.getfixturevalue(kind)
+    plain = load_model(folder, backend="reference")
+    x = torch.rand(1, plain.channels, 8, 7) - 0.5
+    settings = {"timesteps": [600, 300, 100], "any_range": True}
+    with choices_of(chip):
+        model = load_model(folder)
+        found = translate(model, x, **settings)
+    assert model.network.stem.conv.weight.is_contiguous() == (chip == APPLE or x.shape[1] == 1)
+    assert least <= relative_error(found, translate(plain, x, **settings)) < most
+
+
+def test_train_with_a_t4s_choices(photo_model, tmp_path):
+    pictures = write_pictures(tmp_path / "in", 4)
+    command = ["train", pictures, "--init", photo_model, "--size", 8, "--crop", 8, "--steps", 2]
+    command += ["--batch-size", 2, "--save-every", 2]
+
+    def losses(name):
+        history = json.loads((tmp_path / name / "report" / "losses.json").read_text())["history"]
+        return [entry["training"] for entry in history] + [history[-1]["validation"]]
+
+    cli(*command, "--out", tmp_path / "exact", "--backend", "reference")
+    with choices_of(T4, memory=2**18):
+        said = cli(*command, "--out", tmp_path / "ours")
+    assert re.search(r"backend triton on cpu in float16.*1 at a time", said, re.DOTALL)
+    assert 0 < relative_error(losses("ours"), losses("exact")) < 5e-3
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU needs no rehearsal")
+def test_on_fake_cuda_tensors(tmp_path):
+    """They change torch for good, so they get a process of their own."""
+    options = ["-q", "-p", "no:cacheprovider", "--tb=short", f"--basetemp={tmp_path}"]
+    said = finish(python("-m", "pytest", *options, ROOT / "tests" / "on_fake_cuda.py", cwd=ROOT))
+    assert " passed" in said
