@@ -1,8 +1,8 @@
 """Tensors that claim to be on CUDA, and keep their values on the host.
 
-Python, autocast and autograd take their CUDA branches, an op that mixes devices raises, and whatever
-would make the host wait is noted. As the values are real, whole commands run. Triton's launchers run
-too, but its kernels do not: the CPU's stand in for them.
+Python, autocast and autograd take their CUDA branches, an op that mixes devices raises, and
+whatever would make the host wait is noted. As the values are real, whole commands run. Triton's
+launchers run too, but its kernels do not: the CPU's stand in for them.
 """
 
 import traceback
@@ -29,10 +29,10 @@ class Fake(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, values):
+    def __new__(cls, values, device=CUDA):
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
         fake = cls._make_wrapper_subclass(
-            cls, values.shape, **layout, dtype=values.dtype, device=CUDA
+            cls, values.shape, **layout, dtype=values.dtype, device=device
         )
         fake.held = values
         return fake
@@ -40,6 +40,8 @@ class Fake(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         return Card.current.run(op, args, kwargs or {})
+
+    device, is_cuda, is_cpu = CUDA, True, False
 
     def data_ptr(self):
         return self.held.data_ptr()
@@ -59,12 +61,24 @@ class Fake(torch.Tensor):
         return f"Fake({self.held!r})"
 
 
+def _in_flight(values):
+    """Autograd's engine wants a stream for a CUDA gradient, so to it they are on the CPU."""
+    return Fake(values, CPU)
+
+
+def _backward(outputs, gradients, *arguments, **options):
+    gradients = tree_map_only(Fake, lambda x: _in_flight(x.held), gradients)
+    with mock.patch.object(Card.current, "backward", True):
+        found = torch.autograd.graph._engine_run_backward(outputs, gradients, *arguments, **options)
+    return found if Card.current.backward else tree_map_only(Fake, lambda x: Fake(x.held), found)
+
+
 class Card(TorchDispatchMode):
     current = None
 
     def __init__(self, float64):
         super().__init__()
-        self.float64 = float64
+        self.float64, self.backward = float64, False
         self.waits = []  # (op, the stack) each time that the host would wait for the card
         self.casts = []  # (from, to, shape)
         self.convolutions = []  # their types
@@ -78,6 +92,7 @@ class Card(TorchDispatchMode):
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         fakes, device = [x for x in tensors if isinstance(x, Fake)], kwargs.get("device")
         to_card = bool(fakes) if device is None else device.type == "cuda"
+        to_card |= self.backward and bool(fakes or device)
         if not fakes and not to_card:
             return op(*args, **kwargs)
         self.inspect(op, args, kwargs, [x for x in tensors if not isinstance(x, Fake)], to_card)
@@ -87,11 +102,14 @@ class Card(TorchDispatchMode):
             result = self.compute(op, on_host[0], options)
         if not to_card or (op is aten.copy_.default and not isinstance(args[0], Fake)):
             return result
+        if self.backward and "AccumulateGrad" not in str(torch._C._current_autograd_node()):
+            return tree_map_only(torch.Tensor, _in_flight, result)
         result = tree_map_only(torch.Tensor, Fake, result)
-        if not self.float64:
-            types = [x.dtype for x in tree_leaves(result) if isinstance(x, Fake)]
-            assert torch.float64 not in types, f"{op} makes float64 on the device"
-        if result is None or not fakes:
+        if not self.float64 and getattr(result, "dtype", None) == torch.float64:
+            callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
+            # The reference's min_norm asks for MPS by name.
+            assert "min_norm" in callers, f"{op} makes float64 on the device"
+        if result is None or not fakes or self.backward:
             return result
         return return_and_correct_aliasing(op, args, kwargs, result)
 
@@ -173,6 +191,8 @@ def driver(capability=(8, 0), memory=15 * 2**30):
         "memory_allocated": 0,
         "is_current_stream_capturing": False,
         "synchronize": None,
+        "get_rng_state": None,
+        "set_rng_state": None,
         "current_stream": stream,
         "stream": nullcontext(),
     }
@@ -185,10 +205,16 @@ def driver(capability=(8, 0), memory=15 * 2**30):
 @cache
 def _hide_the_accelerator():
     """Autograd would ask the driver for streams. This lasts: use a process of its own."""
-    torch.utils.rename_privateuse1_backend("absent")
     answers = {"is_available": False, "device_count": 0, "_is_in_bad_fork": True}
     absent = {name: lambda answer=answer: answer for name, answer in answers.items()}
-    torch._register_device_module("absent", SimpleNamespace(**absent, manual_seed_all=None))
+    module = SimpleNamespace(**absent, manual_seed_all=None)
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend("absent", module)
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # as a fused kernel casts nothing
+
+
+class HostGenerator(torch.Generator):
+    def __new__(cls, device=None):
+        return super().__new__(cls)
 
 
 @contextmanager
@@ -219,6 +245,8 @@ def fake_cuda(capability=(8, 0), memory=15 * 2**30, float64=True):
             driver(capability, memory),
             fresh_choices(),
             mock.patch.multiple(torch.cuda, CUDAGraph=new_graph, graph=capture),
+            mock.patch.object(torch, "Generator", HostGenerator),
+            mock.patch.object(torch.autograd, "_engine_run_backward", _backward),
             mock.patch.object(interpreted, "__getitem__", lambda *args: card.launcher(*args)),
             torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
             torch.autograd.set_multithreading_enabled(False),

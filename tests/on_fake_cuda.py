@@ -96,8 +96,8 @@ def test_a_latent_model():
     pytest.importorskip("diffusers"), pytest.importorskip("transformers")
     from latent_pipeline import latent_pipeline
 
-    picture = [np.array(smooth_picture(0, (32, 32)))]
-    assert_rehearses(lambda on: latent_pipeline().to(on), picture[0], prompt="a dog", steps=3)
+    picture = np.array(smooth_picture(0, (32, 32)))
+    assert_rehearses(lambda on: latent_pipeline().to(on), picture, 0.06, prompt="a dog", steps=3)
 
 
 @pytest.mark.parametrize(

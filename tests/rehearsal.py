@@ -35,6 +35,8 @@ def hasten_interpreter():
         patched.clear()
         return launch(*arguments, **options)
 
+    # It also widens every integer sum, for an assertion that only its debug mode makes.
+    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 

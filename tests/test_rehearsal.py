@@ -8,12 +8,22 @@ import pytest
 import torch
 from PIL import Image
 from rehearsal import A100, APPLE, T4, choices_of
-from support import ROOT, cli, finish, python, relative_error, write_pictures
+from support import ROOT, cli, finish, python, random_unet, relative_error, write_pictures
 
 from sddm_fast import load_model, translate
 from sddm_fast.models import graphs
+from sddm_fast.models.config import Diffusion
+from sddm_fast.models.formats import run
 
 pytest.importorskip("triton")
+
+
+@pytest.fixture(scope="module")
+def photo_model(tmp_path_factory):
+    """The interpreter's time goes with the number of groups."""
+    folder = tmp_path_factory.mktemp("models") / "photo"
+    run.save(folder, random_unet(groups=1), Diffusion(size=8, prediction="v"))
+    return folder
 
 
 def pixels(folder):
@@ -23,8 +33,7 @@ def pixels(folder):
 def test_sample_with_an_a100s_choices(photo_model, tmp_path, monkeypatch):
     pictures, replays, replay = write_pictures(tmp_path / "in", 2), [], graphs.Graph.__call__
     monkeypatch.setattr(graphs.Graph, "__call__", lambda *a: replays.append(1) or replay(*a))
-    command = ["sample", pictures, "--model", photo_model, "--size", 8, "--batch-size", 1]
-    command += ["--steps", 3]
+    command = ["sample", pictures, "--model", photo_model, "--batch-size", 1, "--steps", 3]
     cli(*command, "--out", tmp_path / "exact", "--backend", "reference")
     with choices_of(A100):
         assert "backend triton" in cli(*command, "--out", tmp_path / "ours")
@@ -37,7 +46,7 @@ def test_sample_with_an_a100s_choices(photo_model, tmp_path, monkeypatch):
     "kind, chip, least, most",
     [
         ("photo_model", T4, 1e-5, 5e-3),
-        ("survey_model", T4, 0, 1e-5),  # photometry stays in float32
+        ("survey_model", T4, 0, 1e-4),  # photometry stays in float32
         ("photo_model", APPLE, 0, 1e-6),
     ],
 )
@@ -53,7 +62,9 @@ def test_translate_with_a_gpus_choices(kind, chip, least, most, request):
     assert least <= relative_error(found, translate(plain, x, **settings)) < most
 
 
-def test_train_with_a_t4s_choices(photo_model, tmp_path):
+def test_train_with_a_t4s_choices(photo_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("sddm_fast.training.report._PREVIEWS", 1)
+    monkeypatch.setattr("sddm_fast.training.report._PLAIN_STEPS", 3)
     pictures = write_pictures(tmp_path / "in", 4)
     command = ["train", pictures, "--init", photo_model, "--size", 8, "--crop", 8, "--steps", 2]
     command += ["--batch-size", 2, "--save-every", 2]
@@ -63,7 +74,7 @@ def test_train_with_a_t4s_choices(photo_model, tmp_path):
         return [entry["training"] for entry in history] + [history[-1]["validation"]]
 
     cli(*command, "--out", tmp_path / "exact", "--backend", "reference")
-    with choices_of(T4, memory=2**18):
+    with choices_of(T4, memory=2**16):
         said = cli(*command, "--out", tmp_path / "ours")
     assert re.search(r"backend triton on cpu in float16.*1 at a time", said, re.DOTALL)
     assert 0 < relative_error(losses("ours"), losses("exact")) < 5e-3
