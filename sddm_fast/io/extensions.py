@@ -88,7 +88,7 @@ def _role(unit: Any) -> str:
 
 
 def _label(file: Any, index: int) -> str:
-    return f"{index} {file[index].name}".strip() + f" {file[index].shape}"
+    return f"{index} {file[index].name}".strip() + f" {getattr(file[index], 'shape', 'table')}"
 
 
 def _place(unit: Any) -> list[Any]:
@@ -110,23 +110,29 @@ def sort_extensions(
     path: Path, file: Any, options: ReadOptions
 ) -> tuple[list[list[Science]], tuple[str, ...]]:
     """Each image's extensions, one for every band or cube, and a note of those left over."""
-    roles = {}
+    roles, looked_up = {}, set[str | None]()
     for index, unit in enumerate(file):
         if unit.is_image and len(unit.shape) >= 2 and min(unit.shape) > 0:
             roles[index] = _role(unit) if index else ""
             if not options.key and roles[index] in ("", "science"):
                 check_size(path, unit.shape, options.limit)  # before unpacking what lies behind it
+        elif index:
+            roles[index] = "table" if unit.name in looked_up else "no image"
+        looked_up |= {unit.header.get(f"PS{axis}_0") for axis in (1, 2, 3)}
     key = options.key
     plain = [index for index, role in roles.items() if role in ("", "science")]
     banded = [] if key else _by_band(file, plain, options.bands)
+    images = [index for index, role in roles.items() if role not in ("table", "no image")]
+    if "science" in roles.values():
+        plain = [index for index in plain if index == 0 or roles[index]]
     if key:
-        chosen = [i for i in roles if key.upper() in (str(i), file[i].name.upper())]
+        chosen = [i for i in images if key.upper() in (str(i), file[i].name.upper())]
     elif 0 in plain and _place(file[0])[0] is not None:
         # Beside a primary image, one with no place of its own on the sky is about that image.
         beside = (_place(file[0]), [None] * 4)
         chosen = [i for i in plain if i == 0 or roles[i] or _place(file[i]) not in beside]
     else:
-        chosen = plain or [index for index, role in roles.items() if role != "table"][:1]
+        chosen = plain or images[:1]
     chosen = banded or chosen
     if not chosen:
         named = f" in the extension that --key names, {key}" if key else ""
@@ -137,7 +143,7 @@ def sort_extensions(
 
     sciences, spare = {i: Science(i, file[i].shape) for i in chosen}, []
     for index, role in roles.items():
-        owner = _owner(file, index, plain) if role in ("mask", *_NOISE) else None
+        owner = _owner(file, index, banded or plain) if role in ("mask", *_NOISE) else None
         if index in sciences or role == "table":
             continue
         if owner in sciences:

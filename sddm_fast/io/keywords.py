@@ -11,7 +11,7 @@ import numpy as np
 
 from sddm_fast.io import wcs
 
-SURFACE_BRIGHTNESS = re.compile(r"beam|sr\b|arcsec|arcmin|deg|^m?k(\b|_)", re.IGNORECASE)
+SURFACE_BRIGHTNESS = re.compile(r"beam|sr\b|arcsec|arcmin|deg|^[mu]?k(\b|_)", re.IGNORECASE)
 _STRUCTURE = r"SIMPLE|XTENSION|BITPIX|NAXIS\d*|EXTEND|[PG]COUNT|EXT(NAME|VER)|COMMENT|HISTORY|"
 _BEAM = "BMAJ|BMIN|BPA"
 # (names, words in a number's comment)

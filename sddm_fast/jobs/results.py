@@ -121,8 +121,9 @@ class Results:
             table = catalogue(np.array(image[2:]), bands, scale)
             if entry.stack.pixel_scale:
                 x, y = ((table[k] + 0.5) / z - 0.5 for k, z in zip("xy", zoom[::-1], strict=True))
-                sky = entry.stack.wcs(index).pixel_to_world(x, y).icrs
-                table |= {"ra": sky.ra.deg, "dec": sky.dec.deg}
+                wcs = entry.stack.wcs(index)
+                axes = (name[:4].strip("-").lower() for name in wcs.wcs.ctype)  # as ra and dec
+                table |= dict(zip(axes, wcs.all_pix2world(x, y, 0), strict=True))
             if index == 0:
                 yield ["image", *table]
             for row in zip(*table.values(), strict=True):

@@ -159,9 +159,11 @@ def test_noise_and_masks_go_with_their_images(tmp_path):
             *[("ERR", n, n * ones, {}) for n in (1, 2)],
             ("DQ", 1, flags, {}),
             ("CON", 1, flags, {}),
+            ("RELSENS", 1, ones, {}),
+            ("CALIBRATION", 1, ones[0], {}),
         )
     )
-    assert stack.count == 2 and "extension 6 CON" in stack.notes[0]
+    assert stack.count == 2 and "6 CON (24, 28), 7 RELSENS (24, 28), 8 CAL" in stack.notes[0]
     assert (
         np.array_equal(np.isnan(stack.read(0)[0]), flags > 0) and np.isfinite(stack.read(1)).all()
     )
