@@ -50,6 +50,7 @@ class Activated {
       SDDM_UNROLL for (int i = 0; i < N; ++i) at[i] = sources[k].x + pixels[i] * count;
       for (int64_t c = 0; c < count; c += kLanes) {
         Array<Vec, N> d;
+        SDDM_UNROLL for (int i = 0; i < N; ++i) prefetch(at[i] + c, 2 * count);
         if (count - c >= kLanes) {
           SDDM_UNROLL for (int i = 0; i < N; ++i) d[i] = load(at[i] + c);
         } else {

@@ -186,8 +186,12 @@ class Convolution {
     Sums found;
     const auto put = [&](int i, int64_t j, Vec value, int64_t lanes) SDDM_LAMBDA {
       value += bias;
-      if (residual)
-        value += load(residual + (i >> zoom) * (line >> zoom) + (j >> zoom) * pitch, lanes);
+      if (residual) {
+        const float* from = residual + (i >> zoom) * (line >> zoom) + (j >> zoom) * pitch;
+        if (N > 1) prefetch(from, (M >> zoom) * pitch);
+        value += load(from, lanes);
+      }
+      if (N > 1) prefetch(out + i * line + j * pitch, M * pitch);
       store(out + i * line + j * pitch, value, lanes);
       if (!summed) return;
       if (i == 0 && j == 0) found.pivot = value;

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-_LEAST_VALUES = 2**21
+_LEAST_VALUES = 2**19
 _spare: ContextVar[dict[int, list[Tensor]] | None] = ContextVar("spare", default=None)
 
 
