@@ -29,8 +29,9 @@ void convert(py::handle value, double& field) { field = value.cast<double>(); }
 
 template <class T>
 void convert(py::handle value, T*& field) {
+  static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
   if (!value.is_none())
-    field = reinterpret_cast<T*>(value.attr("data_ptr")().cast<std::uintptr_t>());
+    field = reinterpret_cast<T*>(value.attr(py::handle(data_ptr))().cast<std::uintptr_t>());
 }
 
 void convert(py::handle value, Grid& field) {
@@ -46,13 +47,20 @@ void convert(py::handle value, Pulls& field) {
 }
 
 // Fills a struct from keywords. `names` lists the fields, with ", " between them.
-template <class... Fields>
+template <class Args, class... Fields>
 void fill(const py::kwargs& given, std::string_view names, Fields&... fields) {
-  size_t used = 0;
+  static const auto keys = [&] {  // made once, and never freed
+    std::array<PyObject*, sizeof...(fields)> keys;
+    for (PyObject*& key : keys) {
+      const std::string name(names.substr(0, names.find(',')));
+      names.remove_prefix(std::min(names.size(), name.size() + 2));
+      key = PyUnicode_InternFromString(name.c_str());
+    }
+    return keys;
+  }();
+  size_t index = 0, used = 0;
   const auto read = [&](auto& field) {
-    const std::string_view name = names.substr(0, names.find(','));
-    names.remove_prefix(std::min(names.size(), name.size() + 2));
-    if (PyObject* value = PyDict_GetItem(given.ptr(), py::str(name).ptr())) {
+    if (PyObject* value = PyDict_GetItem(given.ptr(), keys[index++])) {
       convert(value, field);
       ++used;
     }
@@ -69,7 +77,7 @@ void bind(py::class_<Kernels>& target, const char* name, Kernel<Args> Kernels::*
                             std::uintptr_t stream, int64_t type, const py::kwargs& given) {
     if (!(self.*kernel)) throw std::invalid_argument("this target has no such kernel");
     Args args{};
-    args.visit([&](auto&&... fields) { fill(given, fields...); });
+    args.visit([&](auto&&... fields) { fill<Args>(given, fields...); });
     const py::gil_scoped_release unlocked;
     (self.*kernel)(args, Launch{threads, device, reinterpret_cast<void*>(stream), type});
   });

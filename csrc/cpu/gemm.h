@@ -1,6 +1,7 @@
 // The register-blocked matrix product under the convolutions, attention and the feature energy.
 #pragma once
 
+#include <type_traits>
 #include <vector>
 
 #include "cpu/simd.h"
@@ -116,7 +117,8 @@ __attribute__((noinline)) inline void multiply(const Product& p, Lookahead& ahea
   with_count<kVectors>(p.width / kLanes, [&](auto wide) SDDM_LAMBDA {
     for (int64_t row = 0; row < p.rows; row += kRows, next.at += next.step * p.depth)
       with_count<kRows>(p.rows - row, [&](auto count) SDDM_LAMBDA {
-        multiply_rows<count(), wide()>(p, row, next, ahead.take(p.depth));
+        multiply_rows<decltype(count)::value, decltype(wide)::value>(p, row, next,
+                                                                     ahead.take(p.depth));
       });
   });
 }

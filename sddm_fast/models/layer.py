@@ -54,21 +54,16 @@ class Layer(nn.Module):
         scale_shift: Tensor | None = None,
         bias: Tensor | None = None,
         residual: Tensor | None = None,
-        spare_residual: bool = False,
-        double_residual: bool = False,
     ) -> Tensor:
-        """Sources are joined along the channels. A spare residual may be overwritten."""
+        """Sources are joined along the channels."""
         x = sources[0]
         if layer_cpu.applies(self, x):
-            added = Residual(residual, spare_residual, double_residual)
-            return layer_cpu.layer(self, sources, scale_shift, bias, added)
+            return layer_cpu.layer(self, sources, scale_shift, bias, Residual(residual))
         if layer_gpu.applies(self, x) and scale_shift is None and bias is None:
             return layer_gpu.layer(self, join(sources), residual)
         x = self.conv(resampled(self.activate(sources, scale_shift), self.resample))
         x = x if bias is None else x + bias[:, :, None, None]
-        if residual is None:
-            return x
-        return x + resampled(residual, DOUBLE if double_residual else KEEP_SIZE)
+        return x if residual is None else x + residual
 
     def activation(self, scale_shift: Tensor | None) -> Activation:
         """The norm's own affine map and the time embedding's, as one."""

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sddm_fast.ops import backends
-from sddm_fast.ops.constants import HALVE, KEEP_SIZE
+from sddm_fast.ops.constants import DOUBLE, HALVE, KEEP_SIZE
 from sddm_fast.ops.conv import (
+    NO_RESIDUAL,
     STRIDE,
     UNCHANGED,
+    Activation,
     Filters,
     Residual,
     activated,
@@ -35,32 +38,50 @@ def applies(layer: Any, x: Tensor) -> bool:
     )
 
 
-def infers(layer: Any, x: Tensor) -> bool:
-    """Whether the kernels that have no gradient apply too."""
-    return not torch.is_grad_enabled() and applies(layer, x)
-
-
 def layer(
     layer: "Layer",
     sources: Sequence[Tensor],
-    scale_shift: Tensor | None,
-    bias: Tensor | None,
-    residual: Residual,
+    scale_shift: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Residual = NO_RESIDUAL,
 ) -> Tensor:
     conv, resample, recording = layer.conv, layer.resample, torch.is_grad_enabled()
     activation = layer.activation(scale_shift)
     # The fused gradient knows no pooling, and no norm or gain without a SiLU.
     unfused = resample == HALVE or (activation.gain is not None and not activation.silu)
     if (recording and unfused) or (layer.training and layer.dropout):
-        x = layer.activate(sources, scale_shift)
-        x = torch.nn.functional.avg_pool2d(x, 2) if resample == HALVE else x
-        sources, activation = [x], UNCHANGED
-    elif resample == HALVE:
-        sources, activation = [activated(sources, activation, halved=True)], UNCHANGED
+        sources, activation = [layer.activate(sources, scale_shift)], UNCHANGED
+    if resample == HALVE:
+        sources, activation = [_halved(sources, activation)], UNCHANGED
     bias = conv.bias if bias is None else bias + conv.bias  # type: ignore[operator]
     filters = Filters(conv.weight, layer.packed, bias, KEEP_SIZE if resample == HALVE else resample)
     convolve = differentiable_conv if recording else fused_conv
     return convolve(sources, activation, filters, residual, layer.feeds_norm)
+
+
+def _halved(sources: Sequence[Tensor], activation: Activation = UNCHANGED) -> Tensor:
+    if torch.is_grad_enabled():  # then there is one source, and no activation
+        return F.avg_pool2d(sources[0], 2)
+    return activated(sources, activation, halved=True)
+
+
+def block(
+    first: "Layer",
+    second: "Layer",
+    shortcut: "Layer | None",
+    sources: Sequence[Tensor],
+    bias: Tensor | None,
+    scale_shift: Tensor | None,
+) -> Tensor:
+    """A residual block. `bias` is added between its layers, and `scale_shift` is the second's."""
+    h = layer(first, sources, bias=bias)
+    if shortcut is not None:
+        residual = layer(shortcut, sources)
+    else:
+        residual = sources[0] if len(sources) == 1 else torch.cat(list(sources), dim=1)
+    residual = _halved([residual]) if first.resample == HALVE else residual
+    added = Residual(residual, spare=residual is not sources[0], doubled=first.resample == DOUBLE)
+    return layer(second, [h], scale_shift, residual=added)
 
 
 def strided(conv: nn.Conv2d, cache: PackedWeight, x: Tensor) -> Tensor:
@@ -69,9 +90,11 @@ def strided(conv: nn.Conv2d, cache: PackedWeight, x: Tensor) -> Tensor:
 
 
 def attend(qkv: "Layer", out: "Layer", heads: int, merged: Derived, x: Tensor) -> Tensor:
-    """An attention block, with its residual."""
+    """An attention block, with its residual. It has no gradient."""
     if heads > 1:
-        return out(attention(*qkv(x).chunk(3, dim=1), heads), residual=x)
+        return layer(
+            out, [attention(*layer(qkv, [x]).chunk(3, dim=1), heads)], residual=Residual(x)
+        )
     parameters = (qkv.conv.weight, qkv.conv.bias, out.conv.weight, out.conv.bias)
     before, after = merged.of(parameters, "merged", _merged)  # type: ignore[arg-type]
     normal = activated([x], qkv.activation(None))

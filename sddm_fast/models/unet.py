@@ -10,7 +10,6 @@ from sddm_fast.models import layer_cpu, layer_gpu
 from sddm_fast.models.config import UNetConfig
 from sddm_fast.models.layer import Layer, join, resampled
 from sddm_fast.ops.constants import DOUBLE, HALVE, KEEP_SIZE
-from sddm_fast.ops.conv import activated
 from sddm_fast.ops.packing import Derived, PackedWeight
 
 
@@ -58,21 +57,13 @@ class Block(nn.Module):
     def forward(self, time: Tensor, *sources: Tensor) -> Tensor:
         embedding = self.time(time)
         bias, scale_shift = (None, embedding) if self.scale_shift else (embedding, None)
-        if layer_gpu.applies(self.second, sources[0]):
-            layers = (self.first, self.second, self.shortcut)
-            return layer_gpu.block(*layers, sources, bias, scale_shift)
-        h = self.first(*sources, bias=bias)
-        residual = join(sources) if self.shortcut is None else self.shortcut(*sources)
-        if self.first.resample == HALVE:
-            fused = layer_cpu.infers(self.second, residual)
-            residual = activated([residual], halved=True) if fused else resampled(residual, HALVE)
-        return self.second(
-            h,
-            scale_shift=scale_shift,
-            residual=residual,
-            spare_residual=residual is not sources[0],
-            double_residual=self.first.resample == DOUBLE,
-        )
+        first, second, shortcut = self.first, self.second, self.shortcut
+        for fused in (layer_cpu, layer_gpu):
+            if fused.applies(second, sources[0]):
+                return fused.block(first, second, shortcut, sources, bias, scale_shift)
+        h = first(*sources, bias=bias)
+        residual = join(sources) if shortcut is None else shortcut(*sources)
+        return second(h, scale_shift=scale_shift, residual=resampled(residual, first.resample))
 
 
 class Attention(nn.Module):
@@ -85,7 +76,7 @@ class Attention(nn.Module):
         self.merged = Derived()
 
     def forward(self, x: Tensor) -> Tensor:
-        if layer_cpu.infers(self.qkv, x):
+        if not torch.is_grad_enabled() and layer_cpu.applies(self.qkv, x):
             return layer_cpu.attend(self.qkv, self.out, self.heads, self.merged, x)
         tokens = self.qkv(x).flatten(2).transpose(1, 2).contiguous()
         q, k, v = tokens.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)

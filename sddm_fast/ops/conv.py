@@ -78,25 +78,25 @@ def _row_stride(table: Tensor | None, images: int, channels: int) -> int:
 def _input_fields(sources: Sequence[Tensor], activation: Activation) -> dict[str, Any]:
     first, *rest = sources = joinable(sources)
     images, channels, height, width = first.shape
-    fields = {"images": images, "height": height, "width": width, "silu": activation.silu}
+    groups, epsilon, gain, shift, silu = activation
+    fields = {"images": images, "height": height, "width": width, "silu": silu, "groups": groups}
     fields |= {"first": first, "first_channels": channels, "second_channels": 0}
     if rest:
         (second,) = rest
         if second.shape != (images, more := second.shape[1], height, width):
             raise _misfit(sources)
         fields |= {"second": second, "second_channels": more}
+        fields["second_sums"] = getattr(second, "channel_sums", None)
         channels += more
-    if activation.groups:
-        if channels % activation.groups:
+    if groups:
+        if channels % groups:
             raise _misfit(sources)
-        fields |= {"groups": activation.groups, "epsilon": activation.epsilon}
-        for name, source in zip(("first_sums", "second_sums"), sources, strict=False):
-            fields[name] = getattr(source, "channel_sums", None)
-    if activation.gain is not None:
-        if activation.shift is None or activation.shift.shape != activation.gain.shape:
-            raise _misfit([activation.gain])
-        fields |= {"gain": plain(activation.gain), "shift": plain(activation.shift)}
-        fields["gain_stride"] = _row_stride(activation.gain, images, channels)
+        fields |= {"epsilon": epsilon, "first_sums": getattr(first, "channel_sums", None)}
+    if gain is not None:
+        if shift is None or shift.shape != gain.shape:
+            raise _misfit([gain])
+        fields |= {"gain": plain(gain), "shift": plain(shift)}
+        fields["gain_stride"] = _row_stride(gain, images, channels)
     return fields
 
 
