@@ -9,6 +9,7 @@ class Instrument:
 
     # The model's own PSF: a Moffat profile's FWHM, in the model's pixels.
     seeing: tuple[float, ...] = ()
+    source_seeing: tuple[float, ...] = ()  # the pairs' usual one, in the source's pixels
     # The input's usual sky level, the result's level that goes with it, and the result's noise.
     sky: tuple[float, ...] = ()
     target_sky: tuple[float, ...] = ()

@@ -1,5 +1,6 @@
 """The instrument's manifold: every sharp image that the source could be a record of."""
 
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -20,13 +21,12 @@ from sddm_fast.sampling.manifolds import Manifold
 from sddm_fast.sampling.settings import Settings
 from sddm_fast.sampling.sources import result_sides, scale_of
 from sddm_fast.survey.bands import band_places, stand_in_factors, stand_ins
-from sddm_fast.survey.observation import Optics, observe
+from sddm_fast.survey.observation import Observation, Optics, observe
 from sddm_fast.survey.projection import Projection
 from sddm_fast.survey.psf import Moffat
 from sddm_fast.transfer import to_device
 
 _SPREAD = 0.25  # how far a clean estimate may be wrong at high noise, in the model's range
-_UNKNOWN_SEEING = 3.0  # a model's own FWHM in pixels, where it stores none
 _START_BLUR = 1.0  # source pixels
 
 
@@ -52,6 +52,7 @@ class OnRecord(Manifold):
         self.observed, self.followed = (
             to_device(torch.tensor(indices), device) for indices in (self.places, nearest)
         )
+        self.optics = Optics.of(record, self.places, scale_of(model, settings))
         self.whole = self.places == list(range(c.channels))
 
         def per_band(values: Any) -> Tensor:
@@ -68,7 +69,7 @@ class OnRecord(Manifold):
         self.zero, self.grain = to_device(zero[self.places], device), to_device(grain, device)
 
         self.groups, extra_skies = [], []
-        for images, seen in self._observations(record):
+        for images, seen in self._observations():
             sides = result_sides(model, settings, seen.light.shape[2:])
             light, noise, sky_noise = (
                 x / units[self.places] for x in (seen.light, seen.noise, seen.sky_noise)
@@ -82,12 +83,9 @@ class OnRecord(Manifold):
         self.to_source = to_device(units[self.places][nearest] * factors, device)
         self.usual_sky = to_device(usual_sky, device)
 
-    def _observations(self, record: Instrument) -> Any:
+    def _observations(self) -> Iterator[tuple[slice, Observation]]:
         c, s, originals = self.model.config, self.settings, self.batch.originals
-        bands, ratio = len(self.places), scale_of(self.model, s)
-        own = np.array(record.seeing or [_UNKNOWN_SEEING] * c.channels)[self.places]
-        fitted = np.array(record.kernel)[self.places] if record.kernel else None
-        optics = Optics(ratio, own, fitted, bool(record.seeing))
+        bands, ratio = len(self.places), self.optics.ratio
         sigmas = telescope.noise_maps(s.sigma, [(bands, *x.shape[1:]) for x in originals])
         scale = telescope.source_pixel_scale(c, s)
 
@@ -106,14 +104,17 @@ class OnRecord(Manifold):
             values = c.source.decode(torch.stack(list(originals[images])))[:, self.places].numpy()
             source = profile("", scale, images)
             target = profile("target_", scale and scale / ratio, images)
-            yield images, observe(values, np.stack(sigmas[images]), optics, source, target)
+            yield images, observe(values, np.stack(sigmas[images]), self.optics, source, target)
 
     def source(self) -> Tensor:
         """The batch's source on the usual sky: a paired model's condition, or a place to start."""
         parts = []
         for _, _, projection in self.groups:
             a, light = projection.operator, projection.light
-            light = light if self.paired else a.convolve(light, a.gaussian(_START_BLUR))
+            if not self.paired:
+                light = a.convolve(light, a.gaussian(_START_BLUR))
+            elif self.optics.fitted is not None and a.kernel is not self.optics.fitted:
+                light = projection.as_if_through(self.optics.fitted)
             parts.append(pad_to_multiple(a.finer(light), self.model.multiple))
         light = torch.cat(parts).index_select(1, self.followed)
         return self.model.config.source.encode(light * self.to_source + self.usual_sky)

@@ -33,7 +33,7 @@ def fit_instrument(
     target_sky, noise, _ = np.median(skies, 0).reshape(3, -1)
     sky = np.median([one.level.ravel() for one in input_skies], 0)
     record = Instrument(
-        seeing=_stored(_own_seeing(targets, skies)),
+        seeing=_stored(_seeing(targets, skies)),
         sky=_stored(sky),
         target_sky=_stored(target_sky),
         target_noise=_stored(noise),
@@ -47,6 +47,7 @@ def fit_instrument(
         )
     if sources is None or len(sources[0]) != len(targets[0]):
         return record
+    record = replace(record, source_seeing=_stored(_seeing(sources, input_skies)))
     return _with_blur(record, targets, sources, [one.noise[0] for one in input_skies])
 
 
@@ -54,7 +55,8 @@ def _stored(values: Any) -> Any:
     return tuple(_stored(v) if np.ndim(v) else float(f"{v:.6g}") for v in values)
 
 
-def _own_seeing(images: Sequence[np.ndarray], skies: Sequence[Background]) -> np.ndarray:
+def _seeing(images: Sequence[np.ndarray], skies: Sequence[Background]) -> np.ndarray:
+    """The median over the images with stars. All together first show how narrow stars are."""
     found = [
         find_candidates((image - sky.level) / sky.noise, _SEEING_GUESS)
         for image, sky in zip(images, skies, strict=True)
@@ -63,8 +65,10 @@ def _own_seeing(images: Sequence[np.ndarray], skies: Sequence[Background]) -> np
     if sum(len(one.image) for one in found) < _FEWEST_STARS:
         return np.zeros(0)
     pooled = Candidates(*map(np.concatenate, zip(*found, strict=True)))
-    seeing = measure_seeing(pooled, 1, np.full(len(images[0]), _SEEING_GUESS))[0]
-    return seeing[np.isfinite(seeing)]
+    best = measure_seeing(pooled, 1, np.full(len(images[0]), _SEEING_GUESS))[0]
+    if np.isnan(best).any():
+        return np.zeros(0)
+    return np.nanmedian([best, *(measure_seeing(one, 1, best)[0] for one in found)], 0)
 
 
 @np.errstate(all="ignore")

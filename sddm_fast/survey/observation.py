@@ -5,14 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from sddm_fast.models.instrument import Instrument
 from sddm_fast.survey.background import measure_background
-from sddm_fast.survey.operator import kernel_between
+from sddm_fast.survey.operator import kernel_between, kernel_reach
 from sddm_fast.survey.psf import Moffat
 from sddm_fast.survey.stars import find_candidates, measure_seeing
 
 _NARROW = 0.85  # too wide a kernel rings, and too narrow a one only sharpens less
+_UNKNOWN = 3.0  # a model's own FWHM in pixels, where it stores none
 
 
 class Observation(NamedTuple):
@@ -31,32 +34,44 @@ class Optics:
 
     ratio: float  # of the source's pixel size to the result's
     own: np.ndarray  # the model's FWHM in each band, in its own pixels
-    fitted: np.ndarray | None  # the kernel of the training pairs
-    stars: bool  # whether `own` was measured, so that the source's stars can be compared with it
+    usual: np.ndarray | None  # the source's, if its stars can be compared with the model's
+    fitted: Tensor | None  # the kernel of the training pairs
 
-    def usual_seeing(self) -> np.ndarray:
-        """Surveys sample their seeing much alike, but coarse ones less finely."""
-        return _NARROW * self.own * min(1, 2 / self.ratio) ** 0.5
+    @classmethod
+    def of(cls, record: Instrument, places: list[int], ratio: float) -> "Optics":
+        """For the model's bands at these places."""
+        own = np.array(record.seeing)[places] if record.seeing else np.full(len(places), _UNKNOWN)
+        if not record.kernel:
+            # Surveys sample their seeing much alike, but coarse ones less finely.
+            return cls(ratio, own, _NARROW * own * min(1, 2 / ratio) ** 0.5, None)
+        fitted = torch.tensor(record.kernel)[places]
+        fitted = F.pad(fitted, [kernel_reach(ratio) - fitted.shape[-1] // 2] * 4)
+        usual = np.array(record.source_seeing)[places] if record.source_seeing else None
+        return cls(ratio, own, usual if record.seeing else None, fitted)
 
 
 def _kernel(
     optics: Optics, significance: np.ndarray, source: Moffat | None, target: Moffat | None
 ) -> Tensor:
+    """From what is given, else from the image's stars, else what is usual."""
     own = target or Moffat(optics.own)
     if source is not None:
         return kernel_between(source, own, optics.ratio)
-    usual = optics.usual_seeing()
+    if optics.usual is None:
+        assert optics.fitted is not None
+        return optics.fitted
     if optics.fitted is not None and target is None:
-        kernel = torch.tensor(optics.fitted, dtype=torch.float32)
+        kernel = optics.fitted
     else:
-        kernel = kernel_between(Moffat(usual), own, optics.ratio)
-    if optics.fitted is not None:
+        kernel = kernel_between(Moffat(optics.usual), own, optics.ratio)
+    found = find_candidates(significance, float(optics.usual.mean()))
+    seeing = measure_seeing(found, len(significance), optics.usual)
+    starry = np.isfinite(seeing[:, 0])
+    if not starry.any():
         return kernel
-    found = find_candidates(significance, float(usual.mean()))
-    seeing = measure_seeing(found, len(significance), usual)
-    if np.isnan(seeing).all():
-        return kernel
-    return kernel_between(Moffat(np.where(np.isnan(seeing), usual, seeing)), own, optics.ratio)
+    kernel = kernel.repeat(len(seeing), 1, 1, 1)
+    kernel[starry] = kernel_between(Moffat(seeing[starry]), own, optics.ratio)
+    return kernel
 
 
 def observe(

@@ -20,6 +20,7 @@ _ROUNDS, _SLOWEST = 4, 0.08  # of Chebyshev's iteration, and the least eigenvalu
 # their noise; what is left is spread over the last.
 _HOLDS, _SIGNIFICANT, _DIFFUSE = (2.0, 3.0), 8.0, 6.0
 _MOAT = 0.5
+_DAMPING, _BRIGHT = 0.01, 9.0
 
 
 class Projection:
@@ -37,6 +38,14 @@ class Projection:
         # In units of the sky's noise, squares stay within float32 whatever the survey's units.
         self.precision = (self.sky_noise / noise.hypot(slack)).square()
         self.trust = ((3 * self.sky_noise + 2 * slack) / noise).square().clamp(max=1)
+
+    def as_if_through(self, kernel: Tensor) -> Tensor:
+        """The source at the seeing of another kernel. Only what stands above the noise is changed."""
+        a = self.operator
+        power = a.blur.abs().square()
+        change = (a.transfer(kernel) * a.blur.conj() - power) / (power + _DAMPING)
+        significance = (a.convolve(self.light, a.gaussian(1.5)) / self.sky_noise).square()
+        return self.light + a.convolve(self.light, change) * significance / (significance + _BRIGHT)
 
     def sharpening(self, x: Tensor, spread: Tensor) -> Tensor:
         """The most likely step, in units of `spread`: how far each pixel of x may be wrong.
