@@ -10,6 +10,7 @@ from sddm_fast.errors import InputError
 from sddm_fast.io.own import own_path, shareable
 from sddm_fast.io.terminal import say
 from sddm_fast.metrics.options import NETWORKS, EvaluateOptions
+from sddm_fast.start import importing
 
 if TYPE_CHECKING:
     from sddm_fast.metrics.evaluation import Evaluation
@@ -22,7 +23,8 @@ def _score_pictures(o: EvaluateOptions, evaluation: "Evaluation") -> None:
     known = {"inception": o.inception_weights, "dinov2": o.dinov2_weights}
     weights = {name: known[name] for name in o.features or NETWORKS if name in known}
     if o.target and weights:
-        from sddm_fast.models.hardware import find_device
+        with importing():
+            from sddm_fast.models.hardware import find_device
 
         evaluation.score_realism(o.target, weights, find_device(o.device), o.save_statistics)
 

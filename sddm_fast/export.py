@@ -8,6 +8,7 @@ import typer
 from sddm_fast.command import application, option
 from sddm_fast.errors import InputError
 from sddm_fast.io.terminal import say
+from sddm_fast.start import importing
 
 
 def export(
@@ -21,7 +22,8 @@ def export(
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty: use another --out")
 
-    from sddm_fast.training.exporting import export_model
+    with importing():
+        from sddm_fast.training.exporting import export_model
 
     export_model(model, out, compact)
     say(f"Wrote {out}. Add the data's source and a licence to its README.md before you share it")

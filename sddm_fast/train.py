@@ -1,12 +1,14 @@
 """python -m sddm_fast.train"""
 
 from sddm_fast.command import application
+from sddm_fast.start import importing
 from sddm_fast.training.options import TrainOptions
 
 
 def train(options: TrainOptions) -> None:
     """Train a model of one domain for SDDM, or a paired model."""
-    from sddm_fast.training.trainer import Trainer
+    with importing():
+        from sddm_fast.training.trainer import Trainer
 
     Trainer(options).run()
 

@@ -1,7 +1,7 @@
 """All the images under a path, as one numbered sequence."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import median_low
@@ -11,8 +11,10 @@ import numpy as np
 from sddm_fast.errors import InputError
 from sddm_fast.io.find import Source, group_bands, open_source, search
 from sddm_fast.io.images import WHOLE, ReadOptions, Stack, Window
+from sddm_fast.io.record import read_record
 
 _STRAYS = 0.2  # up to this share of images may be of another kind than the rest
+_MOST_NOTES = 5
 _DEEP_PICTURES = (".png", ".tif", ".tiff", ".pgm", ".jp2")
 
 
@@ -20,9 +22,18 @@ def list_sources(
     path: Path, bands: Sequence[str] = (), skip: Path | None = None
 ) -> tuple[list[Source], list[str]]:
     """The files in the order of their names, and a line on what was passed over, if any was."""
-    found = search([path], skip)
+    found, record = search([path], skip), read_record(path)
+    if record and record.samples > 1 and record.folder == path.resolve():
+        raise InputError(f"{path} holds several versions of each result: name mean/ or draws/0")
     sources = sorted(group_bands(found.sources, bands), key=lambda source: source.name)
     return sources, [f"{found.passed_over} in {path}"] if found.passed_over else []
+
+
+def notes_of(stacks: Iterable[Stack]) -> list[str]:
+    """What the files hold that is not used. A survey's files would all say the same."""
+    notes = [note for stack in stacks for note in stack.notes]
+    more = len(notes) - _MOST_NOTES
+    return notes[:_MOST_NOTES] + [f"... and {more} more notes on parts not used"] * (more > 0)
 
 
 def typical_side(stacks: Iterable[Stack]) -> int:
@@ -55,7 +66,7 @@ class Collection:
         self._open(self.sources, self.options)
         self._keep_one_kind()
         self.stacks = list(self.opened.values())
-        self.notes += [note for stack in self.stacks for note in stack.notes]
+        self.notes += notes_of(self.stacks)
         self.ends = np.cumsum([stack.count for stack in self.stacks])
         self.pictures, self.side = self.stacks[0].pictures, typical_side(self.stacks)
         self.channels = max(stack.shape[0] for stack in self.stacks)
@@ -113,6 +124,18 @@ class Collection:
 
     def __len__(self) -> int:
         return int(self.ends[-1])
+
+    def readable(self, faults: list[str]) -> Iterator[np.ndarray]:
+        """Each image, holes and all. Those that cannot be had are named in `faults`."""
+        faults += self.faults.values()
+        for stack in self.stacks:
+            for index in range(stack.count):
+                try:
+                    if not np.isfinite(image := stack.read(index)).any():
+                        raise InputError(f"{stack.label(index)} holds no finite pixel")
+                    yield image
+                except InputError as error:
+                    faults.append(str(error))
 
     def read(self, index: int, window: Window = WHOLE) -> tuple[np.ndarray, np.ndarray]:
         """The image with its holes filled, and the holes."""

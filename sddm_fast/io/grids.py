@@ -1,5 +1,6 @@
 """Two images of the same sky on different pixel grids. Import it late: it needs astropy."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -37,16 +38,18 @@ class _Part(BaseWCSWrapper):
 class Grid:
     """Pixels on the sky. Positions are (row, column), from the first pixel's outer corner."""
 
-    def __init__(self, wcs: Any, sides: Any, arcseconds: float | None = None) -> None:
-        self.wcs, self.sides = wcs, np.array(sides)
-        self.pixel_scale = arcseconds or pixel_scale(wcs, sides)
+    def __init__(self, wcs: Any, sides: Any) -> None:
+        self.wcs, self.sides, self.pixel_scale = wcs, np.array(sides), pixel_scale(wcs, sides)
+        self.frame = [name[:4] for name in wcs.wcs.ctype], wcs.wcs.radesys, str(wcs.wcs.equinox)
 
     def part(self, window: Window, zoom: float = 1.0) -> "Grid":
         corner = np.array([cut.start for cut in window])
         spans = np.array([cut.stop for cut in window]) - corner
         sides = np.rint(spans * zoom).clip(1).astype(int)
-        wcs = HighLevelWCSWrapper(_Part(self.wcs.low_level_wcs, corner, sides / spans))
-        return Grid(wcs, sides, self.pixel_scale * np.prod(spans / sides) ** 0.5)
+        part = copy.copy(self)
+        part.wcs, part.sides = _Part(self.wcs, corner, sides / spans), sides
+        part.pixel_scale = self.pixel_scale * np.prod(spans / sides) ** 0.5
+        return part
 
     def _probes(self) -> np.ndarray:
         axes = (np.linspace(0, side, _PROBES) for side in self.sides)
@@ -54,7 +57,15 @@ class Grid:
 
     def _seen_from(self, other: "Grid") -> np.ndarray:
         """Our probes in the other's pixels; NaN on the far side of the sky."""
-        columns, rows = pixel_to_pixel(self.wcs, other.wcs, *(self._probes() - 0.5).T[::-1])
+        pixels = (self._probes() - 0.5).T[::-1]
+        if self.frame == other.frame:  # ten times as fast as through astropy's sky coordinates
+            columns, rows = other.wcs.world_to_pixel_values(
+                *self.wcs.pixel_to_world_values(*pixels)
+            )
+        else:
+            columns, rows = pixel_to_pixel(
+                *map(HighLevelWCSWrapper, (self.wcs, other.wcs)), *pixels
+            )
         return np.stack([rows, columns], 1) + 0.5
 
     def same_footprint(self, other: "Grid") -> bool:
@@ -108,8 +119,8 @@ def reprojected(stack: Stack, index: int, grid: Grid, onto: Grid) -> np.ndarray:
         for top in range(0, sides[0], step := max(_BLOCK**2 // sides[1], _BLOCK)):
             strip = onto.part((slice(top, min(top + step, sides[0])), slice(0, sides[1])))
             result[:, top : top + step] = method(
-                (values, wcs),
-                strip.wcs,
+                (values, HighLevelWCSWrapper(wcs)),
+                HighLevelWCSWrapper(strip.wcs),
                 shape_out=(len(values), *strip.sides.tolist()),
                 roundtrip_coords=False,
                 return_footprint=False,

@@ -5,11 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import product
-from typing import TypeVar
 
 from sddm_fast.io.find import Source
 
-A, B = TypeVar("A"), TypeVar("B")
 # A suffix starts between words, never inside a number: x2 in 0001x2, _lr in cat_lr, B in catB.
 _CUT = re.compile(r"(?=[\W_])|(?<=\d)(?=[^\W\d_])|(?<=[a-z])(?=[A-Z])")
 
@@ -39,8 +37,8 @@ def _suffixes(names: Collection[str]) -> Iterator[str]:
 
 
 def pair_by_name(
-    first: Mapping[str, A], second: Mapping[str, B]
-) -> tuple[list[tuple[A, B]], list[str]]:
+    first: Mapping[str, Source], second: Mapping[str, Source]
+) -> tuple[list[tuple[Source, Source]], list[str]]:
     """The pairs, and a line for the user if they go by a suffix. Equal names come before any."""
     for ours, theirs in product(_suffixes(first), _suffixes(second)):
         wanted = {name: name.removesuffix(ours) + theirs for name in first if name.endswith(ours)}

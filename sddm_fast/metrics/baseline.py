@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 from sddm_fast.errors import InputError
 from sddm_fast.io.images import Stack
-from sddm_fast.io.normalise import fill_holes, pixel_noise, upsample
+from sddm_fast.io.normalise import fill_holes, pixel_noise
+from sddm_fast.io.resample import resample
 
 _SAME_UNITS = 1.25  # surveys' calibrations differ by less, and the baseline answers for that
 _PATCH = 32  # pixels a side at most: wide enough that the seeing barely changes its mean
@@ -40,9 +41,7 @@ def on_grid_of(result: Stack, partner: Stack, index: int, covers: bool) -> np.nd
     image = partner.read(index)
     if (sides == theirs).all():
         return image
-    enlarged = upsample(torch.from_numpy(fill_holes(image)[0])[None], sides[0] // theirs[0])[
-        0
-    ].numpy()
+    enlarged = resample(torch.from_numpy(fill_holes(image)[0]), result.shape[1:]).numpy()
     return enlarged / np.float32(np.prod(sides / theirs) if partner.per_pixel else 1)
 
 

@@ -15,6 +15,7 @@ from sddm_fast.metrics import distances, statistics
 from sddm_fast.metrics.pictures import picture_rows
 from sddm_fast.metrics.results import Results
 from sddm_fast.metrics.score import Row, Score, mean_score, median_score
+from sddm_fast.start import importing
 
 if TYPE_CHECKING:
     import torch
@@ -55,7 +56,8 @@ class Evaluation:
 
     def score_photometry(self, source: Path | None, truth: Path | None, radius: float) -> None:
         """Against the truth if there is one, and then the source gives a bicubic baseline."""
-        from sddm_fast.metrics.surveys import survey_rows  # imports torch
+        with importing():
+            from sddm_fast.metrics.surveys import survey_rows
 
         self.reference = "target" if truth else "source"
         self._collect(survey_rows(self.results, source, truth, radius), median_score)
@@ -92,9 +94,9 @@ class Evaluation:
             except InputError as error:
                 self.notes.append(f"no {frechet} or {kernel}: {error}")
                 continue
-            ours = network(statistics.readable(self.outputs, self.faults))
+            ours = network(self.outputs.readable(self.faults))
             if pictures:
-                saved[name] = network(statistics.readable(pictures, self.faults))
+                saved[name] = network(pictures.readable(self.faults))
             real = saved.get(name)
             gaussian = (saved["mu"], saved["sigma"]) if real is None else distances.gaussian(real)
             if len(gaussian[0]) != ours.shape[1]:

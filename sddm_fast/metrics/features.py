@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sddm_fast.errors import InputError, first_line, require
+from sddm_fast.io.normalise import fill_holes
+from sddm_fast.models.dinov2 import load_dinov2
 from sddm_fast.models.runner import without_tf32
 from sddm_fast.models.weights import read_weights
 
-DINOV2 = "facebook/dinov2-small"
 # Each network's names for its Fréchet and kernel distances. Only Inception's are FID and KID.
 SCORE_NAMES = {"inception": ("fid", "kid"), "dinov2": ("fd_dinov2", "kd_dinov2")}
 _BATCH = 32
@@ -40,7 +41,7 @@ class Features:
             raise InputError(
                 f"feature networks take grey or RGB pictures, not {len(image)} channels"
             )
-        x = torch.from_numpy(image).to(self.device).expand(1, 3, -1, -1)
+        x = torch.from_numpy(fill_holes(image)[0]).to(self.device).expand(1, 3, -1, -1)
         # pytorch-fid's own resizing has no antialiasing, and FID moves with any change to it.
         return F.interpolate(
             x, (self.side, self.side), mode=self.mode, antialias=self.mode == "bicubic"
@@ -69,16 +70,7 @@ def _inception(weights: str | None, device: torch.device) -> Callable[[Tensor], 
 
 
 def _dinov2(weights: str | None, device: torch.device) -> Callable[[Tensor], Tensor]:
-    transformers = require("transformers", "metrics")
-    transformers.logging.disable_progress_bar()
     try:
-        network = transformers.Dinov2Model.from_pretrained(weights or DINOV2, use_safetensors=True)
-    except OSError as error:
-        raise InputError(
-            f"{weights or DINOV2} could not be had ({first_line(error)}): pass --dinov2-weights"
-        ) from error
-    network = network.to(device).eval()
-    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=device)[
-        ..., None, None
-    ]
-    return lambda x: network(pixel_values=(x - mean) / std).pooler_output
+        return load_dinov2(weights, device)
+    except InputError as error:
+        raise InputError(f"{error}. See --dinov2-weights") from error

@@ -27,7 +27,7 @@ def picture_rows(results: Results, source: Path | None, truth: Path | None) -> I
             results.notes.append(f"{count} {role}s are stretched to their outputs' shape{hint}")
 
     def row(name: str, index: int) -> Row:
-        draws, images, found = results.draws(name, index), {}, {}
+        draws, images, found = results.draws(name, index), {}, Row()
         for role, stacks in partners.items():
             image = stacks[name].read(index)
             same = image.shape == draws[0].shape

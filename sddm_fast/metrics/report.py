@@ -38,7 +38,8 @@ def _cell(score: Score | None, interval: bool = True) -> str:
     if score is None or math.isnan(score.value):
         return "-"
     reach = max(score.high - score.value, score.value - score.low)
-    return f"{score.value: .4g}" + (f" ±{reach:.2g}" if interval and math.isfinite(reach) else "")
+    spread = f" ±{reach:.2g}" if interval and math.isfinite(reach) else ""
+    return f"{score.value: .{4 if interval or abs(score.value) > 1 else 3}g}{spread}"
 
 
 def _picture_table(e: Evaluation) -> list[str]:

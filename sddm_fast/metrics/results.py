@@ -8,12 +8,13 @@ from typing import TypeVar
 import numpy as np
 
 from sddm_fast.errors import InputError
-from sddm_fast.io.collection import Collection, list_sources
+from sddm_fast.io.collection import Collection, list_sources, notes_of
 from sddm_fast.io.find import Source, open_source
 from sddm_fast.io.images import Bands, ReadOptions, Stack
 from sddm_fast.io.names import by_name, pair_by_name
 from sddm_fast.io.record import read_record
 
+_MOST_VALUES = 2**28  # results are larger than what `sample` takes
 T = TypeVar("T")
 Partners = dict[str, dict[str, Stack]]  # "source" or "target", then the result's name
 
@@ -28,7 +29,7 @@ class Results:
         target_bands: Bands,
     ) -> None:
         """The arguments are the user's; the record fills in the rest."""
-        self.path, self.notes = path, list[str]()
+        self.path, self.notes, options = path, list[str](), replace(options, limit=_MOST_VALUES)
         self.record = record = read_record(path) if path.exists() else None
         self.bands, folders, own = bands, [path], replace(options, crop=False)
         self.source_options, self.prefix = options, ""
@@ -36,11 +37,13 @@ class Results:
             if options.crop and not record.crop:
                 raise InputError(f"the record in {path} says that nothing was cropped: drop --crop")
             layout = options.layout or record.layout
-            self.source_options = ReadOptions(
-                crop=record.crop, key=options.key or record.key, layout=layout
+            self.source_options = replace(
+                options, crop=record.crop, key=options.key or record.key, layout=layout
             )
             self.bands = record.bands or bands
-            own = ReadOptions(layout=layout)
+            own = replace(
+                own, channels=record.channels, pictures=record.pictures, key=None, layout=layout
+            )
             folders = self._folders(path.resolve().relative_to(record.folder).parts)
         self.target_options = replace(self.source_options, key=target_key or options.key)
         self.target_bands = target_bands or bands or self.bands
@@ -144,7 +147,7 @@ class Results:
         if faults and not opened and (needed or flag in faults[0]):
             raise InputError(faults[0])
         if opened:
-            self.notes += notes + [note for stack in opened.values() for note in stack.notes]
+            self.notes += notes + notes_of(opened.values())
             self.faults += faults
         return opened
 

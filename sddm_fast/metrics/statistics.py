@@ -1,13 +1,10 @@
-"""Real pictures, and their saved features."""
+"""Saved features of real pictures."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from sddm_fast.errors import InputError
 from sddm_fast.io.atomic import check_version, replacing
-from sddm_fast.io.collection import Collection
 from sddm_fast.io.images import reading
 
 VERSION = 1
@@ -27,16 +24,3 @@ def read_statistics(path: Path) -> dict[str, np.ndarray]:
 def save_statistics(path: Path, saved: dict[str, np.ndarray]) -> None:
     with replacing(path) as temporary, temporary.open("wb") as file:
         np.savez(file, **{_KEY: VERSION} | saved)  # type: ignore[arg-type]
-
-
-def readable(pictures: Collection, faults: list[str]) -> Iterator[np.ndarray]:
-    """The rest are named in `faults`."""
-    faults += pictures.faults.values()
-    for stack in pictures.stacks:
-        for index in range(stack.count):
-            try:
-                if not np.isfinite(image := stack.read(index)).all():
-                    raise InputError(f"{stack.label(index)} has pixels that are not finite")
-                yield image
-            except InputError as error:
-                faults.append(str(error))

@@ -61,9 +61,11 @@ class Trainable(nn.Module):
             )
         )
         network.start_as_identity()
-        residual = design.residual and domain.condition_channels == domain.channels
-        meaning = {"prediction": design.prediction, "schedule": Schedule(design.schedule)}
-        return cls(network, Diffusion(**_fields(domain), **meaning, residual=residual))
+        residual = design.residual and same_bands(domain)
+        meaning = Diffusion(
+            schedule=Schedule(design.schedule), prediction=design.prediction, residual=residual
+        )
+        return cls(network, replace(meaning, **_fields(domain)))
 
     @classmethod
     def load(cls, name: str) -> "Trainable":
@@ -94,7 +96,7 @@ class Trainable(nn.Module):
                 replace(self.network.config, in_channels=inputs, out_channels=domain.channels)
             )
         network.load_state_dict(state, assign=True)
-        config = replace(self._config, **_fields(domain) | {"learned_variance": False})
+        config = replace(self._config, **_fields(replace(domain, learned_variance=False)))
         return Trainable(network, config)
 
     @property
@@ -134,7 +136,7 @@ class Trainable(nn.Module):
         return self.network.config.dropout > 0
 
     @property
-    def weights(self) -> dict[str, nn.Parameter]:
+    def weights(self) -> dict[str, Tensor]:
         return dict(self.network.named_parameters())
 
     @property
@@ -180,6 +182,11 @@ class Trainable(nn.Module):
 
     def save_for_diffusers(self, folder: Path) -> None:
         diffusers.save(folder, self.network, self._config)
+
+
+def same_bands(domain: Domain) -> bool:
+    """Whether it has a condition that holds the target's bands, in their order."""
+    return (domain.condition_channels, domain.source_bands) == (domain.channels, domain.bands)
 
 
 def _fields(domain: Domain) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,16 +45,19 @@ def _label(examples: Examples, index: int) -> str:
     return " and ".join(stack.label(inside) for stack, inside in files)
 
 
-def grids_of(examples: Examples, index: int) -> "tuple[Grid, Grid] | None":
-    """The target's and the source's, if both have a WCS."""
-    files = [examples.original(index, role) for role in (TARGET, SOURCE)]
-    systems = [None if stack.pictures else stack.wcs(inside) for stack, inside in files]
-    if not all(systems):
+@lru_cache(8192)  # parsing a WCS costs more than reprojecting a stamp
+def _grid(stack: Stack, index: int) -> "Grid | None":
+    if stack.pictures or not (wcs := stack.wcs(index)):
         return None
     from sddm_fast.io.grids import Grid
 
-    target, source = (Grid(w, s.shape[1:]) for w, (s, _) in zip(systems, files, strict=True))
-    return target, source
+    return Grid(wcs, stack.shape[1:])
+
+
+def grids_of(examples: Examples, index: int) -> "tuple[Grid, Grid] | None":
+    """The target's and the source's, if both have a WCS."""
+    target, source = (_grid(*examples.original(index, role)) for role in (TARGET, SOURCE))
+    return (target, source) if target and source else None
 
 
 def whole_scale(examples: Examples) -> int:
@@ -64,7 +68,7 @@ def whole_scale(examples: Examples) -> int:
 
 def check_pairs(examples: Examples) -> bool:
     """Leaves out the pairs that cannot be used, and says whether the rest need reprojecting."""
-    scale, scales, astray = whole_scale(examples), {}, False
+    scale, scales, astray = whole_scale(examples), {}, set()
     for index in examples.usable().tolist():
         with _or_left_out(examples, index):
             if not (grids := grids_of(examples, index)):
@@ -73,27 +77,37 @@ def check_pairs(examples: Examples) -> bool:
             if not target.same_footprint(source) or not has_scale(_pair(examples, index), scale):
                 if not target.overlap(source):
                     raise InputError(f"{_label(examples, index)} do not overlap on the sky")
-                astray = True
+                if scale > 1 and _copied(target, source):
+                    raise InputError(
+                        f"{_label(examples, index)} have the same WCS at different sizes: one "
+                        "header is stale. Correct it, or remove it"
+                    )
+                astray.add(index)
             scales[index] = target.pixel_scale, source.pixel_scale
     usual = np.percentile(list(scales.values()) or [(1, 1)], 50, axis=0, method="nearest")
+    for index, found in scales.items():
+        if np.abs(found / usual - 1).max() > SAME_SCALE:
+            astray.discard(index)
+            sizes = "pixels of {:.3g}″ and {:.3g}″, not {:.3g}″ and {:.3g}″".format(*found, *usual)
+            examples.left_out[index] = f"{_label(examples, index)} have {sizes}"
     for index in examples.usable().tolist():
-        target, source = pair = _pair(examples, index)
+        fine, coarse = pair = _pair(examples, index)
         with _or_left_out(examples, index):
-            if np.abs(scales.get(index, usual) / usual - 1).max() > SAME_SCALE:
-                raise InputError(
-                    "{} have pixels of {:.3g}″ and {:.3g}″, not {:.3g}″ and {:.3g}″".format(
-                        _label(examples, index), *scales[index], *usual
-                    )
-                )
             if astray and index not in scales:
                 raise InputError(f"{_label(examples, index)} lack the WCSs that the others have")
             if not astray and not has_scale(pair, scale):
                 raise InputError(
-                    f"{target.paths[0]} is {target.shape[1:]} but {source.paths[0]} is "
-                    f"{source.shape[1:]}: without a WCS in both, every target must be the same "
+                    f"{fine.paths[0]} is {fine.shape[1:]} but {coarse.paths[0]} is "
+                    f"{coarse.shape[1:]}: without a WCS in both, every target must be the same "
                     "whole multiple of its source"
                 )
-    return astray
+    return bool(astray)
+
+
+def _copied(target: "Grid", source: "Grid") -> bool:
+    """As when a source was made by binning, and its header left as it was."""
+    rows, columns = source.sides.tolist()
+    return source.same_footprint(target.part((slice(0, rows), slice(0, columns))))
 
 
 def _pair(examples: Examples, index: int) -> tuple[Stack, Stack]:

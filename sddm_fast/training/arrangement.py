@@ -1,26 +1,29 @@
-"""Data that holds two domains, and would give a wrong model if it were taken as one."""
+"""Data that is laid out so that it would give a wrong model if it were taken as it comes."""
 
 import re
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from sddm_fast.errors import InputError
+from sddm_fast.io import fits, tiff
 from sddm_fast.io.collection import Collection
+from sddm_fast.io.find import Source, suffix_of
+from sddm_fast.io.images import Bands
 
-_OPPOSITES = [
-    {*words.split()}
-    for words in (
-        *("A B", "source target", "input target", "input output", "input gt", "low gt", "lr hr"),
-        *("lq gt", "lq hq", "low high", "noisy clean", "noisy gt", "blur sharp", "sdss cfhtls"),
-    )
-]
+_OPPOSITES = """A/B source/target input/target input/output input/gt low/gt lr/hr lq/gt
+lq/hq low/high noisy/clean noisy/gt blur/sharp sdss/cfhtls image/mask images/masks
+images/labels sci/wht"""
 _WORD = re.compile(
     r"(?i:(?<=train)|(?<=test)|(?<=val))[ABab]\b|(?<![A-Za-z])[A-Za-z]+(?<![a-z][AB])"
 )
+_BAND = re.compile(r"[^\W_]+")
 _LOOKED_AT = 7  # pictures
+_DIM = 2**14 / 2**16
 
 
 def check_one_domain(path: Path, names: list[str]) -> None:
@@ -33,13 +36,44 @@ def check_one_domain(path: Path, names: list[str]) -> None:
             twins[before, rest][word[0].upper() if letter else word[0].lower()].append(
                 before + word[0] + rest
             )
-    found = [list(sides.values()) for sides in twins.values() if set(sides) in _OPPOSITES]
+    opposites = [set(words.split("/")) for words in _OPPOSITES.split()]
+    found = [list(sides.values()) for sides in twins.values() if set(sides) in opposites]
     if 2 * sum(len(side) for sides in found for side in sides) > len(names):
         first, second = (side[0] for side in max(found, key=lambda sides: len(sides[0])))
         raise InputError(
             f"{path} holds two domains, as in {first} and {second}: name the one to learn, in a "
             "folder or stack of its own. If they are pairs, give the other as --condition"
         )
+
+
+def with_bands(sources: list[Source], bands: Bands) -> tuple[list[Source], list[str]]:
+    """Of FITS files per band, those of the bands that are named; and a line for the user."""
+    words = {
+        source: {(source.name[: m.start()], source.name[m.end() :]): m[0] for m in found}
+        for source in sources
+        if not source.family and suffix_of(source.paths[0]).lower() in fits.SUFFIXES
+        if (found := list(_BAND.finditer(source.name)))
+    }
+    families: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for place, word in (item for places in words.values() for item in places.items()):
+        families[place].add(word)
+    if not bands:
+        split = (found for found in families.values() if len(found) > 1 and found <= set("ugrizy"))
+        names = ",".join(sorted(next(split, ()), key="ugrizy".index))
+        return sources, [
+            f"Each band's file is an image of its own: --bands {names} joins them"
+        ] * bool(names)
+    whole = {source.family for source in sources}
+    whole |= {place for place, found in families.items() if len(bands) == 1 and bands[0] in found}
+    spare = {
+        s
+        for s, places in words.items()
+        if any(p in whole and w not in bands for p, w in places.items())
+    }
+    kept = [source for source in sources if source not in spare]
+    return kept, [f"Passed over {len(spare)} files of other bands than {','.join(bands)}"] * bool(
+        spare
+    )
 
 
 def _is_two_pictures(picture: np.ndarray) -> bool:
@@ -71,3 +105,17 @@ def check_not_side_by_side(pictures: Collection) -> None:
             f"{pictures.path} seems to hold A|B pictures, each a pair side by side: pass "
             "--side-by-side (with --swap if the target is on the left), or else --no-side-by-side"
         )
+
+
+def with_depth(pictures: Collection) -> Collection:
+    """Colour TIFFs that use little of their 16 bits, as a 12-bit camera's do, as measurements."""
+    if not all(stack.paths[0].suffix.lower() in tiff.SUFFIXES for stack in pictures.stacks):
+        return pictures
+    if any(image.max() > _DIM for image in islice(pictures.readable([]), _LOOKED_AT)):
+        return pictures
+    options = replace(pictures.options, pictures=False)
+    with suppress(InputError):
+        measured = Collection(pictures.path, options, options.bands, sources=pictures.sources)
+        if all(getattr(stack, "dtype", None) == np.uint16 for stack in measured.stacks):
+            return measured
+    return pictures

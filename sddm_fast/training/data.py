@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sddm_fast.errors import InputError
-from sddm_fast.io.collection import Collection, typical_side
+from sddm_fast.io.collection import Collection, list_sources, typical_side
 from sddm_fast.io.find import Source
 from sddm_fast.io.images import ReadOptions, Stack
 from sddm_fast.io.names import by_name, pair_by_name
 from sddm_fast.models.config import Domain
-from sddm_fast.training.arrangement import check_not_side_by_side, check_one_domain
+from sddm_fast.training import arrangement
 from sddm_fast.training.examples import Entry, Examples, Half
 from sddm_fast.training.options import TrainOptions
 
@@ -40,7 +40,7 @@ class Opener:
         if o.condition:
             return [self._pairs(*self._with_sources(targets, o.condition))]
         if targets.pictures and o.side_by_side is None and not self.resumed:
-            check_not_side_by_side(targets)
+            arrangement.check_not_side_by_side(targets)
         collections = [targets]
         if o.classify:
             alike = replace(options, channels=targets.channels, pictures=targets.pictures)
@@ -51,10 +51,14 @@ class Opener:
         return [Examples(c.path, [_entry((c, s)) for s in c.sources]) for c in collections]
 
     def _open(self, path: Path, options: ReadOptions, bands: tuple[str, ...]) -> Collection:
-        collection = Collection(path, options, bands, skip=self.o.out)
+        sources, passed_over = list_sources(path, bands, skip=self.o.out)
+        sources, other_bands = arrangement.with_bands(sources, bands)
         if not self.resumed:
-            check_one_domain(path, [source.name for source in collection.sources])
-        self.notes += collection.notes
+            arrangement.check_one_domain(path, [source.name for source in sources])
+        collection = Collection(path, options, bands, sources=sources)
+        if collection.pictures and options.pictures is None:
+            collection = arrangement.with_depth(collection)
+        self.notes += passed_over + other_bands + collection.notes
         return collection
 
     def _with_sources(self, targets: Collection, path: Path) -> tuple[Collection, Collection]:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ import numpy as np
 from sddm_fast.errors import InputError
 from sddm_fast.io.normalise import Stretch, fill_holes, fit_source_stretch, fit_stretch
 from sddm_fast.models.config import Domain
+from sddm_fast.models.instrument import Instrument
+from sddm_fast.models.trainable import same_bands
+from sddm_fast.survey.fit import fit_instrument
 from sddm_fast.training.alignment import SAME_SCALE, grids_of
 from sddm_fast.training.examples import SOURCE, TARGET, Examples
 from sddm_fast.training.options import TrainOptions
@@ -48,31 +52,51 @@ def middle_pair(examples: Examples, index: int, side: int) -> tuple[np.ndarray, 
     )
 
 
-def _pairs(examples: Examples, side: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    found = (middle_pair(examples, index, side) for index in _spread(examples, _FIT_IMAGES))
-    pairs = [pair for pair in found if pair and all(np.isfinite(x).any() for x in pair)]
-    if not pairs:
-        raise InputError(f"the pairs in {examples.path} share too little sky in their middles")
-    return [target for target, _ in pairs], [source for _, source in pairs]
+class Samples:
+    """The middles of evenly spread images, holes and all."""
 
+    def __init__(self, examples: Examples) -> None:
+        self.examples, self.indices = examples, _spread(examples, _FIT_IMAGES)
+        self.pairs = cache(self._pairs)
 
-def _targets(examples: Examples, side: int) -> list[np.ndarray]:
-    indices = _spread(examples, _FIT_IMAGES)
-    middles = (middle(examples, index, side) for index in indices)
-    return [x for x in middles if np.isfinite(x).any()] or [examples.read(indices[0])]
+    def targets(self, side: int) -> list[np.ndarray]:
+        middles = (middle(self.examples, index, side) for index in self.indices)
+        return [x for x in middles if np.isfinite(x).any()] or [self.examples.read(self.indices[0])]
+
+    def _pairs(self, side: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        found = (middle_pair(self.examples, index, side) for index in self.indices)
+        pairs = [pair for pair in found if pair and all(np.isfinite(x).any() for x in pair)]
+        if not pairs:
+            raise InputError(f"the middles of the pairs in {self.examples.path} share no pixels")
+        # The instrument is fitted on as much of each pair as the smallest has.
+        least = 0.7 * np.median([min(source.shape[1:]) for _, source in pairs])
+        pairs = [pair for pair in pairs if min(pair[1].shape[1:]) >= least]
+        return [target for target, _ in pairs], [source for _, source in pairs]
+
+    def target_units(self) -> Stretch:
+        return fit_stretch(_filled(self.targets(_FIT_SIDE)))
+
+    def source_units(self, domain: Domain) -> Stretch:
+        targets, sources = map(_filled, self.pairs(_FIT_SIDE))
+        if same_bands(domain) and isinstance(domain.target, Stretch):
+            return fit_source_stretch(sources, targets, domain.target)
+        return fit_stretch(sources)
+
+    def instrument(self, domain: Domain, notes: list[str]) -> Instrument:
+        side = max(_FIT_SIDE, round(_INSTRUMENT_SIDE / len(self.indices) ** 0.5))
+        if not same_bands(domain):
+            return fit_instrument(self.targets(side))
+        fitted = fit_instrument(*self.pairs(side))
+        if not fitted.kernel:
+            notes.append("The pairs are not one blur apart: results won't be held to their sources")
+        if self.examples.moved:  # those targets were resampled, which smooths their noise
+            noise = fit_instrument(self.targets(_FIT_SIDE)).target_noise
+            fitted = replace(fitted, target_noise=noise)
+        return fitted
 
 
 def _filled(images: list[np.ndarray]) -> list[np.ndarray]:
     return [fill_holes(image)[0] for image in images]
-
-
-def target_units(examples: Examples) -> Stretch:
-    return fit_stretch(_filled(_targets(examples, _FIT_SIDE)))
-
-
-def source_units(examples: Examples, target: Stretch) -> Stretch:
-    targets, sources = _pairs(examples, _FIT_SIDE)
-    return fit_source_stretch(_filled(sources), _filled(targets), target)
 
 
 def _pixel_scale(examples: Examples, role: int, notes: list[str]) -> float | None:
@@ -92,52 +116,56 @@ def _pixel_scale(examples: Examples, role: int, notes: list[str]) -> float | Non
     return usual
 
 
-def _scales(examples: Examples, notes: list[str]) -> dict[str, Any]:
-    """The domain's fields for the sizes of pixels, as far as the data tells them."""
-    target, scale = _pixel_scale(examples, TARGET, notes), float(examples.scale)
-    if not examples.paired:
-        return {"pixel_scale": target} if target else {}
-    source = _pixel_scale(examples, SOURCE, notes)
+def _scales(examples: Examples, scale: float, before: Domain, notes: list[str]) -> dict[str, Any]:
+    """The domain's fields for the sizes of pixels. Where the data is silent, `before` holds."""
+    target, source = _pixel_scale(examples, TARGET, notes), None
+    if examples.paired:
+        scale, source = examples.scale, _pixel_scale(examples, SOURCE, notes)
     if target and source and examples.moved:
-        scale = source / target
+        scale = round(ratio) if abs((ratio := source / target) - round(ratio)) < 1e-3 else ratio
         notes.append(
             f"The sources ({source:.4g}″) are reprojected onto the targets ({target:.4g}″)"
         )
-    found: dict[str, Any] = {"scale": round(scale) if abs(scale - round(scale)) < 1e-3 else scale}
-    if source := source or (target and target * scale):
-        found |= {"pixel_scale": target or source / scale, "source_pixel_scale": source}
-    return found
+    target = target or (source / scale if source else before.pixel_scale)
+    if (target, scale) == (before.pixel_scale, before.scale):
+        source = source or before.source_pixel_scale
+    if examples.paired:
+        source = source or (target and target * scale)
+    return {"scale": scale, "pixel_scale": target, "source_pixel_scale": source}
 
 
 def fit_domain(
     o: TrainOptions, examples: Examples, init: Domain | None, notes: list[str]
 ) -> Domain:
     """A fine-tuned model keeps the units, and the size that its defaults follow."""
-    target = examples.stacks()[0]
+    target, samples = examples.stacks()[0], Samples(examples)
     if init is None:
         domain = Domain(target.shape[0], min(examples.side, _FIT_SIDE))
         if not target.pictures:
-            stretch = target_units(examples)
+            stretch = samples.target_units()
             domain = replace(domain, clip=None, target=stretch, source=stretch)
     else:
         domain = init
+    channels = examples.stacks(SOURCE)[0].shape[0] if examples.paired else 0
     domain = replace(
         domain,
         size=examples.side if target.pictures else domain.size,
         bands=o.bands or domain.bands,
-        **{"scale": o.scale or domain.scale} | _scales(examples, notes),
+        condition_channels=channels,
+        **_scales(examples, o.scale or domain.scale, domain, notes),
     )
-    channels = examples.stacks(SOURCE)[0].shape[0] if examples.paired else 0
     if init and init.condition_channels:
-        if channels != init.condition_channels or abs(domain.scale / init.scale - 1) > SAME_SCALE:
+        alike = abs(domain.scale / init.scale - 1) <= SAME_SCALE
+        if channels != init.condition_channels or not alike:
             raise InputError(
                 f"{o.init} is a paired model: give --condition with its bands and scale"
             )
-    elif channels:
-        domain = replace(domain, condition_channels=channels)
-        if isinstance(domain.target, Stretch):
-            domain = replace(domain, source=source_units(examples, domain.target))
-    return _with_bands(o, domain)
+    domain = _with_bands(o, domain)
+    if domain.pictures or o.classify:
+        return domain
+    if channels and not (init and init.condition_channels):
+        domain = replace(domain, source=samples.source_units(domain))
+    return replace(domain, instrument=samples.instrument(domain, notes))
 
 
 def _with_bands(o: TrainOptions, domain: Domain) -> Domain:

@@ -67,7 +67,7 @@ class Examples:
         return [(entry, range(end - entry.count, end)) for entry, end in pairs if entry.stacks]
 
     def usable(self) -> np.ndarray:
-        readable = np.repeat(*zip(*((bool(e.stacks), e.count) for e in self.entries), strict=True))
+        readable = np.repeat([bool(e.stacks) for e in self.entries], np.diff(self.ends, prepend=0))
         readable[list(self.left_out)] = False
         return np.flatnonzero(readable)
 

@@ -35,7 +35,7 @@ def export_model(name: str, out: Path, compact: bool) -> None:
 def _text(value: object) -> str:
     """Users' names stay text in Markdown, its tables and its HTML."""
     plain = printable(str(value)).replace("\n", " ")
-    return "".join(f"&#{ord(c)};" if c in "\\`*_[]<>|&#!~$" else c for c in plain)
+    return "".join(f"\\{c}" if c in "\\`*_[]<>|&#!~$" else c for c in plain)
 
 
 def _data_facts(model: Trainable) -> dict[str, object]:

@@ -9,7 +9,7 @@ _LARGEST_NORM = 1.0
 
 
 class AdamW:
-    def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
+    def __init__(self, parameters: dict[str, Tensor]) -> None:
         self.parameters = parameters
         self.param_groups = [{"params": list(self.parameters.values())}]  # for torch's GradScaler
         self.moments: dict[str, Tensor] = {}

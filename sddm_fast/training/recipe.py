@@ -8,12 +8,12 @@ import torch
 from sddm_fast.errors import InputError
 from sddm_fast.io.own import shareable
 from sddm_fast.models.config import Domain
-from sddm_fast.models.trainable import Trainable
+from sddm_fast.models.trainable import Trainable, same_bands
 from sddm_fast.training import released, screening
 from sddm_fast.training.alignment import check_pairs, reproject_pairs, whole_scale
 from sddm_fast.training.batches import Batches
 from sddm_fast.training.data import Opener
-from sddm_fast.training.domain import fit_domain
+from sddm_fast.training.domain import Samples, fit_domain
 from sddm_fast.training.examples import Examples
 from sddm_fast.training.options import TrainOptions
 from sddm_fast.training.presets import FINE_TUNING_RATE, FINE_TUNING_STEPS, PRESETS, preset_for
@@ -55,7 +55,6 @@ def _align(o: TrainOptions, examples: Examples, reprojected: bool) -> None:
         reproject_pairs(examples, o.out / REPROJECTED)
     elif examples.paired:
         examples.scale = whole_scale(examples)
-    screening.check_enough(examples)
 
 
 def _fresh(o: TrainOptions, on_gpu: bool, processes: int) -> Recipe:
@@ -63,7 +62,10 @@ def _fresh(o: TrainOptions, on_gpu: bool, processes: int) -> Recipe:
     known = init.domain if init else None
     opener = Opener(o, known, False, PRESETS[o.preset or preset_for(True, on_gpu)].size)
     domains, reprojected = opener.domains(), False
-    units = [known and known.target, known.source if known and known.condition_channels else None]
+    units = [
+        known.target if known else None,
+        known.source if known and known.condition_channels else None,
+    ]
     for examples in domains:
         screening.take_digests(examples)
         screening.check_enough(examples)
@@ -71,6 +73,7 @@ def _fresh(o: TrainOptions, on_gpu: bool, processes: int) -> Recipe:
         screening.screen(examples, units[: 1 + examples.paired])
         screening.check_enough(examples)
         _align(o, examples, reprojected)
+        screening.check_enough(examples)
 
     domain = fit_domain(o, domains[0], known, opener.notes)
     name = o.preset or preset_for(domain.pictures, on_gpu)
@@ -99,7 +102,7 @@ def _new_model(o: TrainOptions, preset: str, domain: Domain) -> Trainable:
     design = PRESETS[preset].design(
         prediction=o.prediction, schedule=o.schedule, residual=o.residual
     )
-    if o.residual and domain.condition_channels != domain.channels:
+    if o.residual and not same_bands(domain):
         raise InputError("--residual needs a condition with the target's bands")
     if not o.preset and not domain.pictures:
         design = design.local()
@@ -155,7 +158,7 @@ def _resumed(o: TrainOptions, begun: Begun, processes: int) -> Recipe:
     for examples in domains:
         screening.take_digests(examples)
     if begun.data is None:
-        difference = released.recognise(begun, domains)
+        difference = released.recognise(begun, domains, opener.notes)
     else:
         differences = map(screening.recognise, domains, begun.data)
         difference = next(filter(None, differences), None)
@@ -165,6 +168,8 @@ def _resumed(o: TrainOptions, begun: Begun, processes: int) -> Recipe:
         _align(o, examples, was.reprojected)
     if o.crop and _crop(o.crop, domains) != was.crop:
         raise _refusal(o.out, "crop", str(was.crop))
+    if not (known.pictures or known.instrument or o.classify):  # the first release fitted none
+        model.learn(instrument=Samples(domains[0]).instrument(known, opener.notes))
     settings = replace(_batching(o, was, processes), reading=_reading(o))
     return _recipe(o, model, settings, domains, opener.notes, begun)
 

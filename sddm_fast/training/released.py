@@ -1,7 +1,6 @@
 """Takes up a run whose state has version 1, which knew its data by a few pixels alone."""
 
 import hashlib
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +9,13 @@ from PIL import Image, ImageOps
 from sddm_fast.errors import InputError
 from sddm_fast.io.atomic import read_json
 from sddm_fast.io.images import Stack, quantise, reading, unit_range
-from sddm_fast.io.normalise import Stretch, fill_holes
+from sddm_fast.io.normalise import Stretch, fill_holes, fit_source_stretch, fit_stretch
 from sddm_fast.io.own import shareable
 from sddm_fast.models.trainable import Trainable
 from sddm_fast.training import screening
-from sddm_fast.training.alignment import whole_scale
-from sddm_fast.training.domain import source_units, target_units
-from sddm_fast.training.examples import Entry, Examples
+from sddm_fast.training.alignment import grids_of, whole_scale
+from sddm_fast.training.domain import middle
+from sddm_fast.training.examples import SOURCE, TARGET, Entry, Examples
 from sddm_fast.training.options import TrainOptions
 from sddm_fast.training.presets import PRESETS
 from sddm_fast.training.state import FILE, Begun, Settings, read_progress
@@ -41,17 +40,24 @@ def read_begun(o: TrainOptions, processes: int) -> Begun | None:
         # Only the product of these three was stored.
         batch_size = o.batch_size or PRESETS[preset or "small"].batch_size
         same = batch_size * o.accumulate * processes == was["batch size"]
-        settings = Settings(
-            preset,
-            init and shareable(init),
-            None,
-            *((batch_size, o.accumulate, processes) if same else (was["batch size"], 1, 1)),
-            *was["crop or augmentation"],
-            *was["learning rate, EMA or loss"],
-            seed,
-            [],
-            False,
-        )
+        crop, augment = was["crop or augmentation"]
+        learning_rate, ema, moment_loss = was["learning rate, EMA or loss"]
+    settings = Settings(
+        preset=preset,
+        init=init and shareable(init),
+        init_digest=None,
+        batch_size=batch_size if same else was["batch size"],
+        accumulate=o.accumulate if same else 1,
+        processes=processes if same else 1,
+        crop=crop,
+        augment=augment,
+        learning_rate=learning_rate,
+        ema=ema,
+        moment_loss=moment_loss,
+        seed=seed,
+        reading=[],
+        reprojected=False,
+    )
     return Begun(model, settings, None, was["data set"])
 
 
@@ -61,7 +67,7 @@ def _decoded(path: Path, shape: tuple[int, ...], square: bool) -> np.ndarray:
         picture = ImageOps.exif_transpose(file)
         if not picture.mode.startswith(("I", "F")):
             picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
-        pixels = np.atleast_3d(picture)
+        pixels = np.atleast_3d(np.asarray(picture))
     if pixels.shape[2] == 4:
         alpha = unit_range(pixels[..., 3:])
         pixels = quantise(unit_range(pixels[..., :3]) * alpha + (1 - alpha), pixels.dtype)
@@ -70,10 +76,12 @@ def _decoded(path: Path, shape: tuple[int, ...], square: bool) -> np.ndarray:
         top, left = ((length - side) // 2 for length in pixels.shape[:2])
         pixels = pixels[top : top + side, left : left + side]
     planes = (p if p.dtype == np.uint8 else unit_range(p) for p in pixels.transpose(2, 0, 1))
-    resized = (Image.fromarray(p).resize(shape[:0:-1], Image.Resampling.BICUBIC) for p in planes)
+    resized = (
+        Image.fromarray(p).resize((shape[2], shape[1]), Image.Resampling.BICUBIC) for p in planes
+    )
     image = np.stack([unit_range(np.asarray(plane)).clip(0, 1) for plane in resized])
     if shape[0] < len(image):
-        image = np.tensordot(np.float32([0.299, 0.587, 0.114]), image, 1)[None]
+        image = np.tensordot(np.array([0.299, 0.587, 0.114], np.float32), image, 1)[None]
     return np.broadcast_to(image, shape)
 
 
@@ -97,7 +105,7 @@ def _was_read(entry: Entry) -> bool:
     return bool(names) and all(name.endswith(_PICTURES + _OTHERS) for name in names)
 
 
-def recognise(begun: Begun, domains: list[Examples]) -> str | None:
+def recognise(begun: Begun, domains: list[Examples], notes: list[str]) -> str | None:
     """Numbers the images as the run did, or else says how the data differs from the run's."""
     found = []
     for examples in domains:
@@ -114,15 +122,28 @@ def recognise(begun: Begun, domains: list[Examples]) -> str | None:
     if found != begun.fingerprints:
         return "its files differ"
 
-    # The fingerprint rounds small values away, and misses most images; the units do neither.
-    domain, examples = begun.model.domain, domains[0]
-    if begun.settings.init or not isinstance(domain.target, Stretch):
-        return None
-    examples.scale = whole_scale(examples) if examples.paired else 1
-    fitted = [(target_units(examples), domain.target)]
+    examples = domains[0]
     if examples.paired:
-        fitted.append((source_units(examples, domain.target), domain.source))
-    for now, was in ((asdict(a), asdict(b)) for a, b in fitted):
-        if not all(np.allclose(now[k], was[k], 1e-4, 0) for k in ("softening", "noise", "peak")):
-            return "its values differ"
-    return None
+        examples.scale, grids = whole_scale(examples), grids_of(examples, examples.usable()[0])
+        if grids and not grids[0].same_footprint(grids[1]):
+            notes.append("This run began on pairs that cover different sky: a new one aligns them")
+    # The fingerprint rounds small values away, and misses most images; the units do neither.
+    return None if begun.settings.init or _same_units(begun, examples) else "its values differ"
+
+
+def _same_units(begun: Begun, examples: Examples) -> bool:
+    def samples(role: int) -> list[np.ndarray]:
+        indices = np.unique(np.linspace(0, examples.ends[-1] - 1, 256).astype(int)).tolist()
+        return [fill_holes(middle(examples, index, 128, role))[0] for index in indices]
+
+    domain = begun.model.domain
+    if not isinstance(domain.target, Stretch):
+        return True
+    now = [fit_stretch(targets := samples(TARGET))]
+    if examples.paired:
+        now.append(fit_source_stretch(samples(SOURCE), targets, domain.target))
+    return all(
+        np.allclose(getattr(fitted, name), getattr(stored, name), 1e-4, 0)
+        for fitted, stored in zip(now, (domain.target, domain.source), strict=False)
+        for name in ("softening", "noise", "peak")
+    )

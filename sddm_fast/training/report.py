@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +44,13 @@ class Previews:
                 domain.source_channels, domain.pictures, side, True, key, o.layout
             )
             given = Collection(o.preview, options, domain.source_bands, skip=o.out)
-            images = (given.read(index)[0] for index in range(len(given))[:_PREVIEWS])
+            faults: list[str] = []
+            images = islice(given.readable(faults), _PREVIEWS)
             self.rows["source"] = [_middle(image, side) for image in images]
+            if not self.rows["source"]:
+                raise InputError(faults[0])
+            for fault in faults:
+                say(f"Not previewed: {fault}", error=True)
         elif examples.paired:
             for index in examples.share(held_out=True)[:_PREVIEWS].tolist():
                 with suppress(InputError):  # a batch that draws it names it
@@ -139,8 +145,9 @@ class Report:
             say(f"No preview at step {state.step}: {error}", error=True)
             return
         if self.tracker:
+            axes = {"dataformats": "NHWC"} if self.tracker.name == "tensorboard" else {}
             with Image.open(path) as sheet:
-                self.tracker.log_images({"preview": np.array(sheet)[None]}, step=state.step)
+                self.tracker.log_images({"preview": np.array(sheet)[None]}, state.step, **axes)
 
     def close(self) -> None:
         if self.tracker:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,16 +12,15 @@ from sddm_fast.io.images import file_digest
 from sddm_fast.io.normalise import Normalisation, fill_holes, pixel_noise
 from sddm_fast.training.examples import Entry, Examples
 
-A, B = TypeVar("A"), TypeVar("B")
 _OTHER_UNITS = 100  # an image whose noise is so many times off the others' is in other units
 _WILD_PEAK = 1e7  # and one whose peak is so many times the others' holds a marker such as -1e30
 _NOISE_PIXELS = 32  # a side, to measure the noise on
 
 
-def _threaded(work: Callable[[A], B], items: Iterable[A]) -> list[B]:
+def _threaded(work: Callable[[Any], None], items: Iterable[Any]) -> None:
     pool = ThreadPoolExecutor(torch.get_num_threads())
     try:
-        return list(pool.map(work, items))
+        list(pool.map(work, items))
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sddm_fast.errors import InputError
@@ -63,12 +63,16 @@ class Begun:
 def read_progress(folder: Path) -> dict[str, Any] | None:
     if not (path := folder / FILE).exists():
         return None
-    with reading(path), safe_open(path, "pt") as file:
-        if _KEY not in (file.metadata() or {}):
-            raise InputError(f"{path} is not a run of ours, and this would overwrite it")
-        progress = json.loads(file.metadata()[_KEY])
-        if progress["version"] != 1:
-            check_version(path, progress["version"], VERSION)
+    try:
+        with safe_open(path, "pt") as file:
+            progress = json.loads(file.metadata()[_KEY])
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged, or is no training state: use another --out, with --init {folder} "
+            "to go on from its model"
+        ) from error
+    if progress.get("version") != 1:
+        check_version(path, progress.get("version"), VERSION)
     return progress
 
 
@@ -88,7 +92,7 @@ class State:
     ) -> None:
         self.model, self.settings, self.scaler = model, settings, scaler
         self.average, self.optimiser = model.frozen_copy(), AdamW(model.weights)
-        self.weights = list(self.average.parameters()), list(model.parameters())
+        self.named = {"unet": model.weights, "average": self.average.weights}
         # A tensor, since a long list of files would not fit in the header.
         packed = bytearray(zlib.compress(json.dumps(data).encode()))
         self.data = torch.frombuffer(packed, dtype=torch.uint8)
@@ -99,14 +103,11 @@ class State:
     def update_average(self) -> None:
         # With the warm-up, the average never holds much of the random start.
         decay = min(self.settings.ema, self.step / (self.step + 9))
-        torch._foreach_lerp_(*self.weights, 1 - decay)
+        latest, average = (list(weights.values()) for weights in self.named.values())
+        torch._foreach_lerp_(average, latest, 1 - decay)
 
     def _tensors(self) -> dict[str, Tensor]:
-        parts = {
-            "unet": self.model.weights,
-            "average": self.average.weights,
-            "adam": self.optimiser.moments,
-        }
+        parts = self.named | {"adam": self.optimiser.moments}
         return {f"{part}/{k}": v for part, tensors in parts.items() for k, v in tensors.items()}
 
     @torch.no_grad()

@@ -28,7 +28,6 @@ class Stepper:
     def share(self) -> None:
         """Among torchrun's processes."""
         backend = dist.get_default_backend_for_device(self.hardware.device)
-        # The first process alone validates and saves, so the others may wait long.
         group = dist.new_group(backend=backend) if backend != "gloo" else None
         self.shared = nn.parallel.DistributedDataParallel(
             self.objective, process_group=group, broadcast_buffers=False

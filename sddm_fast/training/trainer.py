@@ -87,7 +87,8 @@ class Trainer:
         self.recipe, model = recipe, hw.place(recipe.model).train().requires_grad_()
         self.precision = o.precision or hw.precision(model.domain.pictures)
         scaler = torch.amp.GradScaler(hw.device.type, enabled=self.precision == "float16")
-        self.state = stored.State(model, s, list(map(manifest, recipe.batches.domains)), scaler)
+        data = recipe.begun and recipe.begun.data or list(map(manifest, recipe.batches.domains))
+        self.state = stored.State(model, s, data, scaler)
         if recipe.begun:
             self.state.restore(o.out)
         objective = (
