@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from released import make
 from safetensors.torch import load_file
-from support import assert_close, cli
+from skies import contents
+from support import assert_close, cli, smooth_picture
 
 HERE = Path(__file__).parent
 each_kind = pytest.mark.parametrize("kind", make.TRAIN)
@@ -21,11 +22,6 @@ def in_a_copy(tmp_path, monkeypatch):
         yield
 
 
-def contents(folder):
-    files = (path for path in Path(folder).rglob("[!.]*") if path.is_file())
-    return {path: path.read_bytes() for path in files}
-
-
 @each_kind
 def test_a_model_gives_the_same_answers(kind):
     np.testing.assert_allclose(make.probe(f"{kind}-model"), np.load("outputs.npz")[kind], atol=1e-5)
@@ -34,6 +30,8 @@ def test_a_model_gives_the_same_answers(kind):
 
 @each_kind
 def test_a_run_resumes_to_the_same_weights(kind):
+    for index in range(6):  # a format that the run could not read
+        smooth_picture().save(f"photos/{index}.gif")
     assert "from step 4" in cli(*f"{make.TRAIN[kind]} {make.SHORT} --out {kind}-run".split())
     found, wanted = (load_file(f"{kind}-{name}/model.safetensors") for name in ("run", "model"))
     before = load_file(HERE / f"{kind}-run/model.safetensors")
