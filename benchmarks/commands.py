@@ -31,20 +31,23 @@ atexit.register(lambda: print(open("/proc/self/status").read(), "CPU", time.proc
 """
 COMMAND = 'import runpy; runpy.run_module("sddm_fast", run_name="__main__")'
 CALL = """
-import numpy as np, sddm_fast
+import numpy as np, sddm_fast, torch
 from pathlib import Path
 from PIL import Image
-model, translate = sddm_fast.load_model(sys.argv[1]), sddm_fast.translate
+from sddm_fast.__main__ import main
+words = sys.argv[2:]
+if sys.argv[1]:
+    model, translate = sddm_fast.load_model(words[words.index("--model") + 1]), sddm_fast.translate
 photos = lambda folder: [Image.open(path) for path in sorted(Path(folder).iterdir())]
 began = time.perf_counter()
-eval(f"translate(model, {sys.argv[2]})")
+eval(f"translate(model, {sys.argv[1]})") if sys.argv[1] else main(words, standalone_mode=False)
 print(f"Translated in {time.perf_counter() - began:.2f} s.")
 """
 
 
 class Row(NamedTuple):
     command: str  # each word that starts with @ is an input
-    call: str = ""  # the same through Python: what follows the model in `translate`
+    call: str = ""  # what follows the model in `translate`; without it, Python calls the command
     target: float = 0.0  # times faster than the other checkout
     work_alone: bool = False  # set the start-up aside
     first: str = ""  # a command whose output is `before`
@@ -59,15 +62,22 @@ ROWS = {
     "png": Row(f"sample @png {SMALL}", "photos('png')"),
     "frame": Row(f"sample @frame {PAIRED}"),
     "mask-small": Row(f"sample @photo {HUB} --mask @mask.png", "photos('photo'), mask='mask.png'"),
-    "mask-large": Row(f"sample @jpegs {SMALL} --size 256 --mask @wide-mask.png"),
+    "mask-large": Row(
+        f"sample @jpegs {SMALL} --size 256 --mask @wide-mask.png",
+        "photos('jpegs'), size=256, mask='wide-mask.png'",
+    ),
     "toward-small": Row(
         f"sample @photo {HUB} --toward @photos", "photos('photo'), toward='photos'"
     ),
-    "toward-large": Row(f"sample @photos {HUB} --toward @jpegs"),
+    "toward-large": Row(
+        f"sample @photos {HUB} --toward @jpegs", "photos('photos'), toward='jpegs'"
+    ),
     "samples-small": Row(
         f"sample @stamp.npy {PAIRED} --samples 8", "np.load('stamp.npy'), samples=8"
     ),
-    "samples-large": Row(f"sample @field.npy {PAIRED} --samples 4"),
+    "samples-large": Row(
+        f"sample @field.npy {PAIRED} --samples 4", "np.load('field.npy'), samples=4"
+    ),
     "evaluate-small": Row("evaluate before --source @photo", first=f"sample @photo {SMALL}"),
     "evaluate-large": Row("evaluate before --source @jpegs", first=f"sample @jpegs {SMALL}"),
     "evaluate-stamps": Row("evaluate @truth.npy --source @stamps.npy --target @truth.npy"),
@@ -158,21 +168,21 @@ def measure(script, *arguments, checkout=ROOT, folder=None):
     )
     seconds = time.perf_counter() - began
     patterns = (r"Translated.* in ([\d.]+) s", r"CPU ([\d.]+)", r"VmHWM:\s*(\d+)")
-    work, cpu, peak = (float([*re.findall(pattern, output), "nan"][0]) for pattern in patterns)
+    work, cpu, peak = (float(["nan", *re.findall(pattern, output)][-1]) for pattern in patterns)
     return Timing(seconds, work, cpu, peak / 1024)
 
 
-def time_command(row, checkout, work):
-    def run(command, out):
+def time_row(row, checkout, work, in_python=False):
+    def run(command, out, *start):
         shutil.rmtree(work / out, ignore_errors=True)
         words = command.replace("@", "").split()
         if words[0] != "evaluate" and "--out" not in words:
             words += ["--out", out]
-        return measure(COMMAND, *words, checkout=checkout, folder=work)
+        return measure(*start, *words, checkout=checkout, folder=work)
 
     if row.first:
-        run(row.first, "before")
-    return run(row.command, "out")
+        run(row.first, "before", COMMAND)
+    return run(row.command, "out", *((CALL, row.call) if in_python else (COMMAND,)))
 
 
 def median(timings):
@@ -205,7 +215,7 @@ def main():
     for name in wanted:
         row = ROWS[name]
         checkouts = [ROOT, o.against.resolve()] if o.against and row.target else [ROOT]
-        rounds = [[time_command(row, c, o.work) for c in checkouts] for _ in range(o.repeats)]
+        rounds = [[time_row(row, c, o.work) for c in checkouts] for _ in range(o.repeats)]
         ours, *others = map(median, zip(*rounds, strict=True))
         print(f"{name}: {describe(ours)}", flush=True)
         for other in others:
@@ -213,9 +223,8 @@ def main():
             print(f"  the other: {describe(other)}. {ratio:.2f}x, for a target of {row.target}x")
         if name == "finished":
             print(f"  {ours.seconds - bare.seconds:.2f} s after import torch, for a target of 1 s")
-        if row.call and not o.no_python:
-            model = re.findall(r"--model (\S+)", row.command)[0]
-            print(f"  in Python: {describe(measure(CALL, model, row.call, folder=o.work))}")
+        if not o.no_python:
+            print(f"  in Python: {describe(time_row(row, ROOT, o.work, in_python=True))}")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ _UNKNOWN = "QI"  # what tifffile calls axes that a file does not name
 
 def stated_layout(axes: str, bands: int | None) -> str | None:
     """For axes as microscopes name them, as in TCZYX. Here n and c may stand more than once."""
-    named = not set(axes) & set(_UNKNOWN) or set(axes) & {"C", "S"}
+    named = set(axes).isdisjoint(_UNKNOWN) or "C" in axes or "S" in axes
     named = named or (axes == "IYX" and bands is None)  # pages, unless a model takes them as bands
     if not (named and axes.count("Y") == axes.count("X") == 1):
         return None

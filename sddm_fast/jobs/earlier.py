@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from sddm_fast.io.fits import Fits
 from sddm_fast.io.images import file_digest
 from sddm_fast.jobs.identity import without_defaults
 from sddm_fast.jobs.job import Job
@@ -48,6 +49,9 @@ class Earlier:
                     yield outline
 
     def made_from(self, entry: Entry, digest: str) -> bool:
+        stack = entry.stack
+        if stack.count > 1 and (isinstance(stack, Fits) or getattr(stack, "series", ())[1:]):
+            return False  # only the first chip or page was read then
         salts = ((self.job.key, self.job.layout, outline) for outline in self._outlines(entry))
         return any(file_digest(entry.source.paths, salt) == digest for salt in salts)
 
