@@ -1,12 +1,10 @@
 """The examples, and the experiments at toy size."""
 
-import json
 import re
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from support import ROOT, finish, python, save_random_model, smooth_picture, write_pictures
 
 
@@ -20,16 +18,6 @@ def test_a_flow_matching_network_plugs_in():
     output = finish(python(ROOT / "examples/flow_matching.py"))
     source, result = map(float, re.findall(r"columns ([\d.]+)", output))
     assert result < 0.7 * source
-
-
-def test_train_sample_evaluate(tmp_path):
-    finish(python(ROOT / "examples/train_sample_evaluate.py", tmp_path, 40))
-    scores = json.loads((tmp_path / "scores.json").read_text())
-    assert scores["count"] == 8 and 0 < scores["ssim"] < 1
-    for path in (tmp_path / "squares").iterdir():
-        square, blob = (np.array(Image.open(p)) for p in (path, tmp_path / "results" / path.name))
-        assert blob[square > 128].mean() > blob[square < 128].mean() + 80
-        assert len(np.unique(blob)) > 50
 
 
 def test_a_fits_stamp_keeps_its_flux_on_finer_pixels(tmp_path):

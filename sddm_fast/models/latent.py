@@ -112,6 +112,11 @@ class LatentModel(Model):
         short = t > 0 and getattr(self.pipeline.scheduler, "final_alpha_cumprod", 1) < 1
         return self.level(0) if short else None
 
+    def _architecture(self) -> object:
+        """Without diffusers' own entries, which hold the folder's path and a set in any order."""
+        configs = self.pipeline.unet.config, self.pipeline.vae.config
+        return [sorted(item for item in c.items() if item[0][0] != "_") for c in configs]
+
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
         """The raw output for latents, with an empty prompt."""
         return self._prompted(lambda *inputs: self.pipeline.unet(*inputs).sample, Prompt())(x, t)

@@ -132,8 +132,11 @@ class Model(nn.Module, Denoiser):
         """Results in the model's range → the target's units."""
         return self.codec.decode(images)
 
+    def _architecture(self) -> object:
+        return getattr(self.network, "config", "")
+
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr((self.config, getattr(self.network, "config", ""))).encode())
+        digest = hashlib.sha256(repr((self.config, self._architecture())).encode())
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]

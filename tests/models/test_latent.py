@@ -1,6 +1,7 @@
 """diffusers' image-to-image pipeline is the outside judge of sampling on latents."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -77,6 +78,8 @@ def test_the_command_takes_a_folder_and_keeps_its_resolution(variant, tmp_path):
     result = Image.open(tmp_path / "out" / "000.png")
     assert result.size == (48, 32) and np.std(result) > 5
     assert "prompt" in cli(*command, "--prompt", "a fox", code=1)
+    moved = load_model(shutil.copytree(tmp_path / "sd", tmp_path / "moved"))
+    assert moved.fingerprint() == load_model(tmp_path / "sd").fingerprint()
 
     latents = torch.randn(1, 4, 8, 8)
     loaded, given = (
