@@ -1,6 +1,6 @@
 """The instrument's manifold: every sharp image that the source could be a record of."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from sddm_fast.models.levels import CLEAN, Level
 from sddm_fast.models.unet import pad_to_multiple
 from sddm_fast.ops.constants import SOURCE_STREAM
 from sddm_fast.sampling import telescope
-from sddm_fast.sampling.batch import Batch
+from sddm_fast.sampling.batch import Batch, Visit
 from sddm_fast.sampling.manifolds import Manifold
 from sddm_fast.sampling.settings import Settings
 from sddm_fast.sampling.sources import result_sides, scale_of
@@ -27,6 +27,7 @@ from sddm_fast.survey.psf import Moffat
 from sddm_fast.transfer import to_device
 
 _SPREAD = 0.25  # how far a clean estimate may be wrong at high noise, in the model's range
+_SQUEEZE = 0.46  # the sky's noise in the model's range, over its noise in softenings
 _START_BLUR = 1.0  # source pixels
 
 
@@ -115,34 +116,32 @@ class OnRecord(Manifold):
                 light = a.convolve(light, a.gaussian(_START_BLUR))
             elif self.optics.fitted is not None and a.kernel is not self.optics.fitted:
                 light = projection.as_if_through(self.optics.fitted)
-            parts.append(pad_to_multiple(a.finer(light), self.model.multiple))
-        light = torch.cat(parts).index_select(1, self.followed)
-        return self.model.config.source.encode(light * self.to_source + self.usual_sky)
+            parts.append(a.finer(light))
+        light = self._joined(parts).index_select(1, self.followed)
+        return self.model.config.source.encode(light.mul_(self.to_source).add_(self.usual_sky))
 
     def restrict(self, x: Tensor, level: Level = CLEAN, t: int = 0, last: bool = True) -> Tensor:
         """x is the clean estimate made at `level`; at `CLEAN` only its fluxes move."""
-        x = x.clone()
+        parts = []
         for images, (height, width), projection in self.groups:
             part = x[images, :, :height, :width]
             z = before = part if self.whole else part.index_select(1, self.observed)
             if not self.paired and level.noise:
-                spread, light = (level.snr + _SPREAD**-2) ** -0.5, sinh(2 * z)
-                slope = light.square().add_(1).sqrt_().mul_(2 * spread)
-                step = projection.sharpening(light - self.zero, slope).mul_(2 * spread)
-                # Light grows in proportion to the step, and shrinks by a factor.
-                z = (
-                    z
-                    + torch.where(
-                        step * z > 0, step.abs().log1p_().copysign_(step), step.clamp(-2, 2)
-                    )
-                    / 2
-                )
+                spread = (level.snr + _SPREAD**-2) ** -0.5
+                z = projection.sharpening(self._light(z), 2 * spread).div_(2).add_(z)
             if self.paired or last:
                 jitter = self._jitter(images, projection) if last and self.batch.draw else None
-                light = projection.with_fluxes(sinh(2 * z) - self.zero, last, jitter)
-                z = asinh(light + self.zero) / 2
-            part.copy_(z if self.whole else part + (z - before).index_select(1, self.followed))
-        return x
+                light = projection.with_fluxes(self._light(z), last, jitter)
+                z = asinh(light.add_(self.zero)).div_(2)
+            parts.append(z if self.whole else part + (z - before).index_select(1, self.followed))
+        return self._joined(parts)
+
+    def _light(self, z: Tensor) -> Tensor:
+        return sinh(2 * z).sub_(self.zero)
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        parts = [pad_to_multiple(part, self.model.multiple) for part in parts]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _jitter(self, images: slice, projection: Projection) -> Tensor:
         """Further draws are held to the source as another night might have had it.
@@ -152,7 +151,17 @@ class OnRecord(Manifold):
         batch, shape = self.batch, projection.light.shape[1:]
         return ops.philox_normal(batch.keys[images], shape, 1, SOURCE_STREAM, batch.backend)
 
-    def on_sky(self, x: Tensor, level: Level) -> Tensor:
-        """With the source's sky level, and the noise that an estimate at `level` averages away."""
-        lost = self.grain / (1 + level.snr * (self.grain * 0.45).square()).sqrt()
-        return asinh(sinh(2 * x) + self.extra_sky + lost * self.batch.noise(0, SOURCE_STREAM)) / 2
+    def on_sky(self, x: Tensor, visits: Sequence[Visit]) -> Tensor:
+        """With the source's sky level, and the sky noise that these few steps have averaged away.
+
+        On blank sky the ideal network is a Wiener filter, so what is left can be worked out.
+        """
+        prior, variance = (_SQUEEZE * self.grain).square(), visits[0].here.noise ** 2
+        for _, _, here, following, _, coefficients in visits:
+            wiener = here.signal * prior / (here.abar * prior + here.noise**2)
+            of_x = max(following.noise**2 - coefficients.sigma**2, 0) ** 0.5 / here.noise
+            passed = of_x + (following.signal - of_x * here.signal) * wiener
+            variance = passed.square() * variance + coefficients.sigma**2
+        lost = (prior - variance).clamp(min=0).sqrt() / _SQUEEZE
+        light = self.batch.noise(0, SOURCE_STREAM).mul_(lost).add_(self.extra_sky)
+        return asinh(light.add_(sinh(2 * x))).div_(2)

@@ -14,7 +14,7 @@ from sddm_fast.survey.background import Background, blocks_of, measure_backgroun
 _KNOWN_DEPTH_SCATTER, _GUESSED_DEPTH_SCATTER = 0.2, 0.45
 _FEWEST_PIXELS = 32 * 32
 _COLOUR_FLOOR = 0.15  # real colours stray further than any training set's
-_CONVINCING = 16  # the fall in χ² for which a band is called wrong
+_CONVINCING = 11  # the fall in χ² for which a band is called wrong
 
 
 def band_places(domain: Domain, names: Sequence[str] | None) -> list[int]:
@@ -94,7 +94,8 @@ def check_bands(name: str, domain: Domain, places: Sequence[int], image: np.ndar
     sky, record = measure_background(image[None]), domain.instrument
     # Only an open sky's noise is steady enough to judge by.
     open_sky = (np.abs(image - sky.level[0]) < 2 * sky.pixel_noise[0]).mean((1, 2))
-    if flat.shape[1] < _FEWEST_PIXELS or open_sky.min() < 0.4 or not units.noise[0]:
+    steady = flat.shape[1] >= _FEWEST_PIXELS and open_sky.min() > 0.4
+    if not (sky.noise.all() and units.noise[0]):
         return
     known = domain.condition_channels and record and record.seeing
     scatter = _KNOWN_DEPTH_SCATTER if known else _GUESSED_DEPTH_SCATTER
@@ -116,13 +117,14 @@ def check_bands(name: str, domain: Domain, places: Sequence[int], image: np.ndar
     factors, explained = np.exp(pull / stiffness), pull**2 / stiffness
     worst, best = explained.argmax(), orders[misfits.argmin()]
     reordered = misfits[0] - misfits.min()
-    if reordered > max(_CONVINCING, explained[worst]) and misfits.min() < misfits[0] / 2:
+    if steady and reordered > max(_CONVINCING, explained[worst]) and misfits.min() < misfits[0] / 2:
         held = ",".join(names[band] for band in np.argsort(best))
         raise InputError(
             f"{name}: by their noise and colours its bands look like {held}, not "
             f"{','.join(names)}: state their order with --bands, or pass --any-range"
         )
-    if explained[worst] > 2 * _CONVINCING and abs(np.log(factors[worst])) > np.log(2.5):
+    least = np.log(2.5 if steady else 30)
+    if explained[worst] > 2 * _CONVINCING and abs(np.log(factors[worst])) > least:
         raise InputError(
             f"{name}: band {names[worst]} is about {factors[worst]:.2g} times what its other "
             "bands suggest: convert it to their units, or pass --any-range"

@@ -56,6 +56,8 @@ def _kernel(
     """From what is given, else from the image's stars, else what is usual."""
     own = target or Moffat(optics.own)
     if source is not None:
+        # A noisy picture of a PSF loses its wings, which would widen the kernel.
+        own = own._replace(beta=np.minimum(own.beta, source.beta))
         return kernel_between(source, own, optics.ratio)
     if optics.usual is None:
         assert optics.fitted is not None

@@ -1,7 +1,7 @@
 """Moves a sharp image until the source telescope would have recorded it as it did.
 
-Images here are in linear flux, less their sky, in the result's units. Every step is local and of a
-fixed length, so a field behaves as its stamps do, and nothing is read back from the device.
+Images here are in linear flux, less their sky, in the model's softenings. Every step is local
+and of a fixed length, so a field behaves as its stamps do, and the host waits for nothing.
 """
 
 import math
@@ -14,8 +14,8 @@ from sddm_fast.survey.observation import Observation
 from sddm_fast.survey.operator import Operator
 from sddm_fast.transfer import to_device
 
-_TOLERANCE = 0.05  # the share of a pixel's light that an error in the kernel may move
-_ROUNDS, _SLOWEST = 4, 0.08  # of Chebyshev's iteration, and the least eigenvalue that it aims at
+_TOLERANCE = 0.06  # the share of a pixel's light that an error in the kernel may move
+_ROUNDS, _SLOWEST = 3, 0.1  # of Chebyshev's iteration, and the least eigenvalue that it aims at
 # Flux is held over Gaussians of these widths in source pixels, where the light is this many times
 # their noise; what is left is spread over the last.
 _HOLDS, _SIGNIFICANT, _DIFFUSE = (2.0, 3.0), 8.0, 6.0
@@ -29,7 +29,7 @@ class Projection:
             to_device(x, device) for x in (seen.light, seen.noise, seen.sky_noise)
         )
         self.operator = a = Operator(self.light, sides, seen.kernel)
-        self.ratio_squared = math.prod(sides) / math.prod(a.sides)
+        self.ratio = math.sqrt(math.prod(sides) / math.prod(a.sides))
         size = seen.kernel.abs()
         self.bound = a.transfer(size * size.sum((-2, -1), keepdim=True))
         self.widened = {sigma: a.blur * a.gaussian(sigma) for sigma in set(_HOLDS)}
@@ -40,21 +40,23 @@ class Projection:
         self.trust = ((3 * self.sky_noise + 2 * slack) / noise).square().clamp(max=1)
 
     def as_if_through(self, kernel: Tensor) -> Tensor:
-        """The source at the seeing of another kernel. Only what stands above the noise is changed."""
+        """The source at another kernel's seeing. Only what stands above the noise changes."""
         a = self.operator
         power = a.blur.abs().square()
         change = (a.transfer(kernel) * a.blur.conj() - power) / (power + _DAMPING)
         significance = (a.convolve(self.light, a.gaussian(1.5)) / self.sky_noise).square()
         return self.light + a.convolve(self.light, change) * significance / (significance + _BRIGHT)
 
-    def sharpening(self, x: Tensor, spread: Tensor) -> Tensor:
-        """The most likely step, in units of `spread`: how far each pixel of x may be wrong.
+    def sharpening(self, x: Tensor, spread: float) -> Tensor:
+        """The most likely change in asinh(x), which may be wrong by `spread` in each pixel.
 
-        It solves (K W Kᵀ + N) λ = y - A x in the source's pixels, where W is the spread's variance.
+        It solves (K W Kᵀ + N) λ = y - A x in the source's pixels, where W is x's variance.
         """
-        a, precision = self.operator, self.precision
-        residual = (self.light - a(x)) / self.sky_noise
-        variance = a.coarser((spread / self.sky_noise).square_()) / self.ratio_squared
+        a, precision, coarse = self.operator, self.precision, self.operator.coarser(x)
+        residual = (self.light - a.convolve(coarse, a.blur)) / self.sky_noise
+        spread /= self.ratio
+        slope = (coarse.square() + 1).sqrt() * (spread / self.sky_noise)
+        variance = slope.square()
         # Over its rows' sums the matrix has eigenvalues between 0 and 1.
         share = 1 / (1 + precision * a.convolve(variance, self.bound).abs())
         scaling = precision * share
@@ -68,7 +70,10 @@ class Projection:
             step = momentum * before * step + 2 * momentum / half * residual
             back = a.convolve(step, adjoint)
             total = total + back
-        return a.finer(total * (variance / self.ratio_squared).abs().sqrt())
+        change = total * slope * spread
+        # Light grows in proportion to the change, and shrinks by a factor.
+        grown = (change.abs() + 1).log().copysign(change)
+        return a.finer(grown.where(change * coarse > 0, change.clamp(min=-2, max=2)))
 
     def with_fluxes(self, x: Tensor, last: bool, jitter: Tensor | None = None) -> Tensor:
         """x times a smooth gain that gives each source its recorded flux, whatever the seeing.
@@ -87,9 +92,9 @@ class Projection:
             gain = gain * (1 + a.convolve(share, wide.conj())).clamp(0.3, 3)
             if last:
                 missing = self.trust * (light - a.convolve(coarse * gain, a.blur))
-        x = x * a.finer(gain)
+        x = a.finer(gain).mul_(x)
         if not last:
             return x
         # Near a bright source what is missing is the kernel's error, and would dig a moat.
         faint = 1 / (1 + (_MOAT * smooth).square())
-        return x + a.finer(a.convolve(faint * missing, self.diffuse))
+        return x.add_(a.finer(a.convolve(faint * missing, self.diffuse)))

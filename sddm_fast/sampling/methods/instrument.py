@@ -64,7 +64,7 @@ class OnInstrument(Plain):
             level = model.level(self.timestep(share))
             first = math.atan2(level.noise, level.signal)
         else:
-            first = math.pi / 2 * (s.strength or (1.0 if self.paired else 0.5))
+            first = math.pi / 2 * (s.strength or (1.0 if self.paired else 0.6))
         steps = s.steps or (_PAIRED_STEPS if self.paired else _UNPAIRED_STEPS)
         angles = (first * (left / steps) ** (s.spacing or 1) for left in range(1, steps + 1))
         return sorted({self.timestep_at(math.tan(max(a, 1e-4)) ** -2) for a in angles})[::-1]
@@ -83,4 +83,4 @@ class OnInstrument(Plain):
         return super().corrected(clean, visit)
 
     def finish(self, x: Tensor) -> Tensor:
-        return super().finish(self.manifold.on_sky(x, self.visits[-1].here))
+        return super().finish(self.manifold.on_sky(x, self.visits))
