@@ -168,10 +168,10 @@ def open_source(source: Source, options: ReadOptions) -> Stack:
             stack = fits.Fits(source.paths, options)
         elif suffix in arrays.SUFFIXES:
             stack = arrays.SUFFIXES[suffix](path, options)
-        elif suffix in tiff.SUFFIXES and not tiff.is_photo(path, options):
-            stack = tiff.Tiff(path, options)
+        elif pages := tiff.photo_pages(path, options) if suffix in tiff.SUFFIXES else 1:
+            stack = pictures.open_picture(path, options, pages)
         else:
-            stack = pictures.open_picture(path, options)
+            stack = tiff.Tiff(path, options)
     stack.stamp = stamp
     if options.channels not in (None, stack.shape[0]):
         hint = (

@@ -52,8 +52,11 @@ class Fits(Stack):
         self.images: list[list[list[Science]]] = []  # by file, image and band
         kinds = set()
         for path in paths:
-            with _opened(path) as file:
+            with _opened(path) as file, warnings.catch_warnings(record=True) as told:
+                warnings.filterwarnings("always", "Error validating header")
                 images, notes = sort_extensions(path, file, options)
+                if any("validating header" in str(warning.message) for warning in told):
+                    notes += (f"{path} is cut short or damaged after extension {len(file) - 1}",)
                 header = file[images[0][0].index].header
                 units = header if "BUNIT" in header else file[0].header
                 kinds.add(keywords.is_surface_brightness(units))
@@ -126,10 +129,8 @@ class Fits(Stack):
             model = number if bands is None else 0  # the source file whose headers are kept
             named = None if bands is None else bands[number : number + 1] * (len(results[0]) == 1)
             with _astropy() as fits, fits.open(self.paths[model]) as file:
-                try:
+                with reading(self.paths[model]):
                     units = self._units(fits, file, self.images[model], results, gain, named)
-                except InputError as error:
-                    raise InputError(f"{self.paths[model]}: {error}") from error
                 with replacing(path) as temporary:
                     fits.HDUList(units).writeto(temporary, output_verify="silentfix+ignore")
 
@@ -148,7 +149,7 @@ class Fits(Stack):
         units, tables = [], {}
 
         def header_of(index: int) -> Any:
-            header, needed = wcs.rescaled(file[index].header, file, sides, zoom)
+            header, needed = wcs.rescaled(_mended(file[index].header), file, sides, zoom)
             tables.update({(table.name, table.ver): table for table in needed})
             keywords.keep_true(header, zoom, gain, self.per_pixel, bands is None)
             if bands is not None:
@@ -176,10 +177,16 @@ class Fits(Stack):
         return [*units, *tables.values()]
 
 
+def _mended(header: Any) -> Any:
+    for card in header.cards:
+        card.verify("silentfix+ignore")
+    return header
+
+
 def _wcs_of(path: Path, science: Science) -> Any:
     """None too if astropy cannot read it. Writing refuses such a header, if its grid changes."""
     with _opened(path) as file:
         try:
-            return wcs.read_wcs(file[science.index].header, file)
+            return wcs.read_wcs(_mended(file[science.index].header), file)
         except (ValueError, KeyError, MemoryError):
             return None

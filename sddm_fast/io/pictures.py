@@ -80,6 +80,8 @@ class Picture(Stack):
 
     def _read(self, index: int, window: Window) -> np.ndarray:
         with self._opened() as picture:
+            if index:
+                picture.seek(index)
             transform = colour_transform(picture) if self.profiled else None
             if (deep := deep_pixels(picture)) is not None:
                 image = resize(flattened(deep, self.orientation), self.shape[1:], self.crop)
@@ -110,9 +112,21 @@ class Picture(Stack):
         gain: float = 1.0,
         bands: Bands | None = None,
     ) -> None:
-        (image,) = images
+        first, *others = map(self.as_picture, images)
         with replacing(paths[0]) as temporary:
-            self.as_picture(image).save(temporary, "PNG")
+            first.save(
+                temporary, "TIFF" if others else "PNG", save_all=bool(others), append_images=others
+            )
+
+
+class Pages(Picture):
+    """A TIFF's equal pictures."""
+
+    result_suffix = ""
+
+    def __init__(self, path: Path, image: Image.Image, options: ReadOptions, count: int) -> None:
+        super().__init__(path, image, options)
+        self.count = count
 
 
 class HeldPicture(Picture):
@@ -138,7 +152,10 @@ class Plane(Tiff):
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         with _open(self.paths[0]) as image:
-            yield np.asarray(image)
+            stated = image.tile[0][3] if image.format == "PPM" and image.mode == "I" else ()
+            # Pillow stretches a PGM's stated range to 16 bits.
+            top = stated[-1] if isinstance(stated, tuple) and stated else 65535
+            yield np.asarray(image) if top == 65535 else np.rint(np.asarray(image) * (top / 65535))
 
 
 def _check_pixels(path: Path, image: Image.Image) -> None:
@@ -148,12 +165,14 @@ def _check_pixels(path: Path, image: Image.Image) -> None:
         )
 
 
-def open_picture(path: Path, options: ReadOptions) -> Stack:
+def open_picture(path: Path, options: ReadOptions, pages: int = 1) -> Stack:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         image = _open(path)
     with image:
         _check_pixels(path, image)
+        if pages > 1:
+            return Pages(path, image, options, pages)
         frames = getattr(image, "n_frames", 1)
         if frames > 1 and image.format not in _ONE_PICTURE:
             raise InputError(

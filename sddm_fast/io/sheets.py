@@ -20,7 +20,8 @@ def displayable(images: Sequence[np.ndarray]) -> list[np.ndarray]:
     bands = {1: [0], 2: [1, 1, 0], 3: [2, 1, 0]}
     # As surface brightness, so that pixel scales compare. Five bands give i, r, g.
     shown = [x[bands.get(len(x), [3, 2, 1])] * x.shape[1] * x.shape[2] for x in images]
-    shown = [np.nan_to_num(x - np.nanmedian(x, axis=(1, 2), keepdims=True)) for x in shown]
+    shown = [np.ma.masked_invalid(x) for x in shown]
+    shown = [np.ma.filled(x - np.ma.median(x, axis=(1, 2), keepdims=True), 0) for x in shown]
     top = max(float(np.percentile(shown[-1], 99.9)), 1e-30)
     return [np.arcsinh(x[:, ::-1] * (60 / top)) / 5 + 0.04 for x in shown]
 

@@ -1,8 +1,10 @@
 """TIFFs that hold measurements or several pages, on the axes that they state."""
 
 import functools
+import logging
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,25 @@ SUFFIXES = (".tif", ".tiff", ".btf", ".tf8")
 _ORIENTATION, _NO_DATA = 274, 42113
 
 
-def _open(path: Path) -> Any:
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
     import tifffile  # slow to import
 
-    # An OME file may point to others, which are inputs of their own.
-    return tifffile.TiffFile(path, _multifile=False)
+    thread = threading.get_ident()
+
+    def refuse_if_cut(record: logging.LogRecord) -> bool:
+        """tifffile would only log that, and give the pages before the cut."""
+        if record.thread == thread and "invalid page offset" in record.getMessage():
+            raise InputError(f"{path} is cut short or damaged: some of its pages are missing")
+        return True
+
+    tifffile.logger().addFilter(refuse_if_cut)
+    try:
+        # An OME file may point to others, which are inputs of their own.
+        with tifffile.TiffFile(path, _multifile=False) as tiff:
+            yield tiff
+    finally:
+        tifffile.logger().removeFilter(refuse_if_cut)
 
 
 def _images(tiff: Any) -> list[int]:
@@ -30,17 +46,27 @@ def _images(tiff: Any) -> list[int]:
     return [i for i, page in enumerate(pages) if not (page.is_reduced or page.is_mask)] or [0]
 
 
-def is_photo(path: Path, options: ReadOptions) -> bool:
-    """Whether it holds one picture. A deep grey plane keeps its depth, as a stack does."""
+def photo_pages(path: Path, options: ReadOptions) -> int:
+    """How many pictures Pillow should read from it; 0 if it is an array."""
     with _open(path) as tiff:
         series, page = tiff.series[0], tiff.pages.first
-        if options.pictures is False or _images(tiff) != [0] or series.dtype.kind not in "bu":
-            return False
-        if series.axes == "YX":
-            return series.dtype.itemsize == 1 or bool(options.pictures and options.channels == 3)
-        alpha = series.shape[-1] == 2 and any(page.extrasamples)
-        colour = alpha or page.photometric.name not in ("MINISBLACK", "MINISWHITE")
-        return colour and series.axes in ("YXS", "SYX")
+        if options.pictures is False or series.dtype.kind not in "bu":
+            return 0
+        shallow, alone = series.dtype.itemsize == 1, _images(tiff) == [0]
+        if alone and series.axes == "YX":  # a deep grey plane keeps its depth, as a stack does
+            return int(shallow or bool(options.pictures and options.channels == 3))
+        if alone and series.axes in ("YXS", "SYX"):
+            alpha = series.shape[-1] == 2 and any(page.extrasamples)
+            return int(alpha or page.photometric.name not in ("MINISBLACK", "MINISWHITE"))
+        # Pages that are not yet in a picture model's channels, nor are those channels.
+        ready = page.photometric.name in ("MINISBLACK", "RGB") and not page.iccprofile
+        if not (options.pictures and shallow) or options.layout or "C" in series.axes:
+            return 0
+        if ready and options.channels in (None, page.samplesperpixel):
+            return 0
+        if series.axes == "QYX" and series.shape[0] == options.channels:
+            return 0
+        return len(tiff.pages) if len({other.shape for other in tiff.pages}) == 1 else 0
 
 
 class Tiff(Array):
@@ -79,7 +105,10 @@ class Tiff(Array):
             self.orientation = int(page.tags.valueof(_ORIENTATION, 1))
             self.ome, self.profile = tiff.is_ome, page.iccprofile
         if len(self.series) > 1:
-            shape, self.axes = (len(self.series), *shape), f"I{self.axes}"
+            shape, self.axes = (
+                (len(self.series), *shape),
+                ("I" if self.axes == "YX" else "R") + self.axes,
+            )
         return shape, dtype
 
     def _opened(self) -> AbstractContextManager[Any]:
@@ -107,7 +136,7 @@ class Tiff(Array):
                 joined(header, pieces),
                 photometric="rgb" if self.pictures and samples == 3 else "minisblack",
                 planarconfig=planes if samples > 1 else None,
-                ome=self.ome and bool(axes) and not set(axes) & set("QI"),
+                ome=self.ome and bool(axes) and set(axes) <= set("TZCYXS"),
                 iccprofile=self.profile if self.pictures and samples == self.shape[0] else None,
                 metadata={"axes": axes} if axes else {},
                 extratags=[(_ORIENTATION, "H", 1, self.orientation)] * (self.orientation != 1),

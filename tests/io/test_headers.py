@@ -99,7 +99,7 @@ def test_every_kind_of_wcs_follows_the_pixels(tmp_path, kind, sides):
 def test_a_wcs_that_cannot_be_kept_true_is_refused(tmp_path):
     fits.writeto(tmp_path / "a.fits", SKY[0], fits.Header(TAN | CD | {"CTYPE2": "DEC--XYZ"}))
     assert translated(tmp_path / "a.fits", SKY.shape[1:]).exists()
-    with pytest.raises(InputError, match="a.fits: its WCS cannot be kept true"):
+    with pytest.raises(InputError, match="its WCS cannot be kept true"):
         translated(tmp_path / "a.fits")
 
 
@@ -119,6 +119,12 @@ def test_no_keyword_goes_stale(tmp_path):
     assert not {"MAGZP", "BUNIT"} & set(fits.getheader(translated(tmp_path / "a.fits", gain=1e3)))
     fits.setval(tmp_path / "a.fits", "BUNIT", value="MJy/sr")
     assert "MAGZP" not in fits.getheader(translated(tmp_path / "a.fits"))
+
+
+def test_an_illegal_card_is_mended(tmp_path):
+    fits.writeto(path := tmp_path / "a.fits", SKY[0], fits.Header(TAN | CD | {"FOO": "x"}))
+    path.write_bytes(path.read_bytes().replace(b"'x       '", b"1.2.3 abc "))
+    assert fits.getval(translated(path), "FOO") == "1.2.3 abc"
 
 
 @pytest.mark.parametrize("packing", ["bz2", "xz", "zip"])

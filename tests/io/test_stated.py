@@ -1,6 +1,7 @@
 """A file is read as what it says it is, and what is not used is told."""
 
 import io
+import os
 import struct
 
 import h5py
@@ -9,6 +10,7 @@ import numpy as np
 import pillow_heif
 import pytest
 import tifffile
+from astropy.io import fits
 from PIL import Image, ImageCms
 from support import smooth_picture
 
@@ -145,6 +147,28 @@ def test_every_page_of_a_tiff_is_used(tmp_path):
     assert opened(tmp_path / "a.tif", key="7").shape == (1, 12, 20)
 
 
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK"])
+def test_pages_of_pictures_are_converted_as_single_ones_are(tmp_path, mode):
+    pictures = [smooth_picture(seed).convert(mode) for seed in range(3)]
+    pictures[0].save(tmp_path / "a.tif", save_all=True, append_images=pictures[1:])
+    stack = opened(tmp_path / "a.tif", **PHOTO)
+    stack.write([tmp_path / "b.tif"], everything(stack))
+    wanted = np.stack([picture.convert("RGB") for picture in pictures])
+    assert np.array_equal(tifffile.imread(tmp_path / "b.tif"), wanted)
+
+
+def test_a_file_cut_between_its_images_is_not_taken_for_a_whole_one(tmp_path):
+    for plane in PLANES[0]:
+        tifffile.imwrite(tmp_path / "a.tif", plane, append=True)
+        fits.append(tmp_path / "a.fits", plane)
+    with tifffile.TiffFile(tmp_path / "a.tif") as tiff:
+        os.truncate(tmp_path / "a.tif", tiff.pages[3].offset - 1)
+    with pytest.raises(InputError, match="a.tif is cut short"):
+        opened(tmp_path / "a.tif", channels=1)
+    os.truncate(tmp_path / "a.fits", 6 * 2880 + 500)
+    assert "a.fits is cut short" in opened(tmp_path / "a.fits").notes[0]
+
+
 @pytest.mark.parametrize("compression", ["lzw", "zlib", "packbits", "zstd", "lzma"])
 def test_tiff_compressions(tmp_path, compression):
     tifffile.imwrite(tmp_path / "a.tif", PLANES[0, 0], compression=compression)
@@ -187,6 +211,8 @@ def test_deep_planes_keep_their_depth_and_units_as_a_stack_does(tmp_path):
     plane = (400 + 70 * PLANES[0, 0]).astype(np.uint16)
     tifffile.imwrite(tmp_path / "a.tif", plane)
     Image.fromarray(plane).save(tmp_path / "b.png")
+    (tmp_path / "c.pgm").write_bytes(b"P5 20 16 4095\n" + plane.astype(">u2").tobytes())
+    assert np.array_equal(opened(tmp_path / "c.pgm").read()[0], plane)
     for name in ("a.tif", "b.png"):
         stack = opened(tmp_path / name)
         assert not stack.pictures and np.array_equal(stack.read()[0], plane)
