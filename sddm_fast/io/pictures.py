@@ -48,7 +48,7 @@ def is_suffix(suffix: str) -> bool:
     return suffix in _formats() or suffix in _HEIC_SUFFIXES
 
 
-def _open(path: Path) -> Image.Image:
+def _open(path: Path) -> ImageFile.ImageFile:
     formats = set(_formats().values()) - {"MPO"}
     if path.suffix.lower() in _HEIC_SUFFIXES:
         require("pillow_heif", "heic").register_heif_opener()

@@ -16,6 +16,7 @@ from sddm_fast.errors import InputError
 from sddm_fast.io.arrays import InMemory
 from sddm_fast.io.find import Source, find_sources, group_bands, open_source
 from sddm_fast.io.images import ReadOptions, Stack
+from sddm_fast.io.names import by_name
 from sddm_fast.io.pictures import HeldPicture
 from sddm_fast.options import flag_of
 
@@ -49,7 +50,7 @@ class Companion:
         if isinstance(given, str | Path):
             sources = group_bands(find_sources([Path(given)]), options.bands)
             if Path(given).is_dir():
-                self.by_name = {source.name: source for source in sources}
+                self.by_name = by_name(sources)
             else:
                 self.shared = self._open(sources[0])
         elif not isinstance(given, list | tuple):
@@ -77,7 +78,7 @@ class Companion:
         """
         label, flag = stack.paths[0], flag_of(self.kind)
         if self.by_name is not None:
-            names = [name for name in (source.name, *source.plain[:1]) if name in self.by_name]
+            names = [name for name in (*by_name([source]), *source.plain) if name in self.by_name]
             if not names:
                 raise InputError(f"{label} has no {flag} of its name in {self.given}")
             partner = self._open(self.by_name[names[0]])

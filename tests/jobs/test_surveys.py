@@ -41,6 +41,9 @@ def test_some_bands_at_the_wcs_s_pixel_scale_with_a_catalogue():
     for band, noise in zip("irg", NOISE, strict=True):
         fits.writeto(f"in/a-{band}.fits", 3 * star(1.6) + noise, sky(0.339))
     assert "--bands" in sample("in --out out", code=1)
+    Path("psf").mkdir()
+    np.save("psf/a.npy", star(1.5))
+    sample("in --out sharp --bands g,r,i --psf psf")
     sample("in --out out --bands g,r,i --samples 3")
     values, header = fits.getdata("out/mean/a-i.fits", header=True)
     assert values.shape == (43, 43) and values.sum() == pytest.approx(3 * star(1.6).sum(), rel=0.1)
