@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,21 @@ from sddm_fast.jobs.companions import COMPANIONS
 from sddm_fast.jobs.translator import Entry, Translator
 from sddm_fast.sampling.settings import Settings
 
+_MOST_EXAMPLES_HASHED = 1000
 _WORTH_REMEMBERING = 2**24  # bytes; smaller files are simply hashed again
 
 
 def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     defaults = {field.name: field.default for field in fields(Settings)}
     return {k: v for k, v in settings.items() if k not in defaults or v != defaults[k]}
+
+
+def _examples_digest(path: Path) -> str:
+    """Every file's size, and the contents of an even choice. Not all of very many are used."""
+    files = [source.paths[0] for source in find_sources([path])]
+    files = [file for file in files if os.path.isfile(file) and os.access(file, os.R_OK)]
+    chosen = files[:: -(-len(files) // _MOST_EXAMPLES_HASHED) or 1]
+    return file_digest(chosen, [file.stat().st_size for file in files])
 
 
 def run_identity(translator: Translator) -> dict[str, Any]:
@@ -30,8 +40,7 @@ def run_identity(translator: Translator) -> dict[str, Any]:
     if "filters" in described:
         described["filters"] = file_digest([Path(described["filters"])])
     for name in {"toward", "away"} & set(described):
-        examples = (file_digest(s.paths) for s in find_sources([Path(described[name])]))
-        described[name] = file_digest([], sorted(examples))
+        described[name] = _examples_digest(Path(described[name]))
     if handling.bands == model.config.source_bands:
         described.pop("bands", None)
     described.setdefault("precision", model.default_precision(translator.hardware))

@@ -13,9 +13,13 @@ from astropy.io import fits
 from PIL import Image
 from support import ROOT, cli, smooth_picture, write_pictures
 
+from sddm_fast import load_model
 from sddm_fast.io.find import search
 from sddm_fast.io.record import read_record
+from sddm_fast.jobs.identity import run_identity
+from sddm_fast.jobs.job import Handling
 from sddm_fast.jobs.translator import Translator
+from sddm_fast.models import hardware
 
 STAMPS = np.random.default_rng(0).normal(0, 1, (5, 1, 16, 16)).astype(np.float32)
 
@@ -152,6 +156,22 @@ def test_the_record_tells_what_was_done_and_holds_no_path(sample, tmp_path):
         2,
     )
     assert "mean/001.png" in record.results and read_record(Path("in")) is None
+
+
+def test_examples_count_by_their_contents_and_not_their_place(photo_model, tmp_path):
+    def identity(folder):
+        settings = {"toward": str(folder), "away": str(folder)}
+        translator = Translator(load_model(photo_model), hardware.choose(), Handling(), settings)
+        return run_identity(translator)
+
+    first = identity(write_pictures(tmp_path / "dogs", 3))
+    assert str(tmp_path) not in str(first)
+    assert identity(shutil.copytree("dogs", "copy")) == first
+    smooth_picture(9).save("copy/001.png")
+    assert [name for name, value in identity("copy").items() if value != first[name]] == [
+        "toward",
+        "away",
+    ]
 
 
 @pytest.mark.parametrize(
