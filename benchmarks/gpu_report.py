@@ -1,13 +1,15 @@
 """python benchmarks/gpu_report.py: builds, checks and times everything on this machine, offline.
 
 It works on a copy of the checkout, needs no install of it, and goes on past a failing part.
-With no GPU it runs the same parts on the CPU.
+On a GPU it fails if a speed target is missed. With none it runs the same parts on the CPU.
 """
 
 import argparse
 import json
+import math
 import os
 import platform
+import re
 import shutil
 import signal
 import subprocess
@@ -27,8 +29,20 @@ GPU = torch.cuda.is_available()
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 DOCTOR = [sys.executable, "-m", "sddm_fast.doctor"]
 ON_GPU = "(triton or cuda) and not compile_without"
-# Seconds for each stage. Together they stay under eight minutes.
-BUILD, CHECKS, TIMINGS = 80, 130, {"ops": 70, "network": 70, "translation": 110}
+# Seconds for each stage. Together they stay under ten minutes.
+BUILD, FIRST_IMAGE, CHECKS = 110, 50, 130
+TIMINGS = {"ops": 70, "network": 70, "translation": 120}
+# A seeded model with the architecture of afhq_dog_4m.pt, and one picture for it.
+MAKE_INPUTS = """
+import pathlib, sys, torch
+sys.path[:0] = "benchmarks", "tests"
+from networks import network
+from support import smooth_picture
+from sddm_fast.models.formats import run
+model = network("adm_afhq", "reference", torch.device("cpu"), toy=sys.argv[1] == "True")
+run.save(pathlib.Path("model"), model.network, model.config)
+smooth_picture(0, (model.config.size,) * 2).save("picture.png")
+"""
 _LOG_LINES = 60
 
 
@@ -36,6 +50,7 @@ class Report:
     def __init__(self, folder: Path, path: Path, toy: bool) -> None:
         self.folder, self.path, self.toy = folder, path, toy
         self.parts: dict[str, dict[str, Any]] = {}
+        self.targets: dict[str, dict[str, Any]] = {}
         self.machine = describe_machine()
 
     def run(self, name: str, command: list[str], seconds: float, **environment: str) -> None:
@@ -56,7 +71,7 @@ class Report:
             lines = log.read().replace(str(self.folder), ".").splitlines()[-_LOG_LINES:]
         self.parts[name] = {
             "status": status,
-            "seconds": round(time.monotonic() - began),
+            "seconds": round(time.monotonic() - began, 1),
             "log": lines,
         }
         print(f"{name}: {status} in {self.parts[name]['seconds']} s", flush=True)
@@ -68,13 +83,19 @@ class Report:
         # The build leaves the kernels beside the source. If it fails, Triton still runs from there.
         self.run("build", command, BUILD, CMAKE_ARGS=targets)
 
+    def first_image(self) -> None:
+        """A new user's first command: nothing has been compiled."""
+        self.run("inputs", [sys.executable, "-c", MAKE_INPUTS, str(self.toy)], 30)
+        sample = ["-m", "sddm_fast.sample", "picture.png", "--model", "model", "--out", "first"]
+        cold = {"TRITON_CACHE_DIR": str(self.folder / "cold"), "CUDA_CACHE_DISABLE": "1"}
+        self.run("first image", [sys.executable, *sample], FIRST_IMAGE, **cold)
+
     def check(self) -> None:
         """The parts run side by side: most of their time goes to compiling, on one core each."""
         wanted = ON_GPU if GPU else "cpu and authors"
         tests = [self.folder / "tests/sampling/test_translate.py"]
-        tests += sorted(self.folder.glob("tests/ops/test_*.py")) + [
-            self.folder / "tests/test_gpu.py"
-        ]
+        for pattern in ("tests/ops/test_*.py", "tests/**/test_gpu.py", "tests/**/test_gpu_path.py"):
+            tests += sorted(self.folder.glob(pattern))
         parts = {"doctor": DOCTOR}
         if GPU:
             parts |= {path.stem: [*PYTEST, str(path), "-k", wanted] for path in tests}
@@ -94,7 +115,7 @@ class Report:
         results = self.folder / f"{topic}.json"
         # Compiling a whole network takes about a minute, so it is done once, for the translation.
         slow = self.toy or topic == "network"
-        left_out = ["cifar10", "onnxruntime", "openvino", "paper", *["compiled"] * slow]
+        left_out = ["cifar10", "onnxruntime", "openvino", "ncnn", "paper", *["compiled"] * slow]
         options = ["-k", f"not ({' or '.join(left_out)})", f"--benchmark-json={results}"]
         command = [*PYTEST, f"benchmarks/test_{topic}.py", "--benchmark-quiet", *options]
         self.run(topic, command + ["--toy"] * self.toy, seconds)
@@ -104,10 +125,56 @@ class Report:
                 for b in json.loads(results.read_text())["benchmarks"]
             }
 
+    def judge(self) -> None:
+        self.targets = targets(self.parts)
+        for name, target in self.targets.items():
+            print(f"{name}: {target['found']}, {'met' if target['met'] else 'MISSED'}")
+
     def save(self) -> None:
-        content = {"machine": self.machine, "toy": self.toy, "parts": self.parts}
+        content = {"machine": self.machine, "toy": self.toy, "targets": self.targets}
+        content["parts"] = self.parts
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def targets(parts: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """What was not measured is missed."""
+    medians = {k: v for part in parts.values() for k, v in part.get("median_seconds", {}).items()}
+
+    def seconds(*names: str) -> float:
+        return min((medians[name] for name in names if name in medians), default=math.nan)
+
+    def translation(*contenders: str) -> float:
+        return seconds(*(f"test_translation[{contender}]" for contender in contenders))
+
+    def step(*backends: str) -> float:
+        return seconds(*(f"test_op[manifold_step-{backend}]" for backend in backends))
+
+    picked = re.search(r"auto picks (\w+)", "".join(parts["doctor"]["log"]))
+    ours, first = step(picked[1] if picked else ""), parts["first image"]
+    # The step must read four tensors and write one; a copy reads one and writes one.
+    bandwidth = (5 / ours) / (2 / seconds("test_op[restrict-floor]"))
+    eager = translation("eager", "eager channels-last")
+    found_and_range = {
+        "times eager bfloat16's speed": (eager / translation("ours"), 2, math.inf),
+        "times torch.compile's speed": (
+            translation("compiled") / translation("ours"),
+            1.2,
+            math.inf,
+        ),
+        "the step's share of the copy bandwidth": (bandwidth, 0.5, math.inf),
+        # Within 5% two timings are a tie.
+        "auto's step time over the faster backend's": (ours / step("triton", "cuda"), 0, 1.05),
+        "seconds to the first image": (
+            first["seconds"] if first["status"] == "passed" else math.nan,
+            0,
+            30,
+        ),
+    }
+    return {
+        name: {"found": None if math.isnan(found) else round(found, 2), "met": low <= found <= high}
+        for name, (found, low, high) in found_and_range.items()
+    }
 
 
 def finish(process: subprocess.Popen, seconds: float) -> str:
@@ -150,14 +217,18 @@ def main() -> None:
         report = Report(Path(folder), arguments.out, arguments.toy)
         try:
             report.build()
+            report.first_image()
             report.check()
             for topic, seconds in TIMINGS.items():
                 report.save()
                 report.time(topic, seconds)
+            if GPU and not arguments.toy:
+                report.judge()
         finally:
             report.save()
     print(f"Wrote {arguments.out}")
-    sys.exit(any(part["status"] != "passed" for part in report.parts.values()))
+    failed = any(part["status"] != "passed" for part in report.parts.values())
+    sys.exit(failed or not all(target["met"] for target in report.targets.values()))
 
 
 if __name__ == "__main__":

@@ -10,9 +10,6 @@ from sddm_fast.models.runner import running
 from sddm_fast.models.unet import UNet
 from sddm_fast.ops import backends, selfcheck
 
-_SMALL = UNetConfig(
-    3, 3, (16, 16), blocks=1, groups=4, scale_shift=True, residual_resampling=True, time_width=16
-)
 _TOLERANCES = {"float32": selfcheck.TOLERANCE, "float16": 1e-2, "bfloat16": 5e-2}
 
 
@@ -26,8 +23,11 @@ def mismatch(backend: str, device: torch.device, precision: str, graphs: bool) -
 
 def _network(backend: str, device: torch.device, precision: str, graphs: bool) -> str | None:
     generator = torch.Generator().manual_seed(0)
+    # From 64 channels on, Triton's kernels are the ones that a real network will use.
+    widths = (16, 16) if backend == "cpu" else (64, 64)
+    small = UNetConfig(3, 3, widths, blocks=1, groups=2, scale_shift=True, residual_resampling=True)
     with torch.device("meta"):  # so that the caller's random numbers are left alone
-        plain = UNet(_SMALL)
+        plain = UNet(small)
     weights = {
         name: torch.randn(blank.shape, generator=generator) / (blank[0].numel() + 3) ** 0.5
         for name, blank in plain.state_dict().items()

@@ -41,10 +41,15 @@ def _cases(device: torch.device) -> dict[str, Callable[[str], Any]]:
             feature_moments[1],
             backends.beside(b),
         ),
-        "group_norm_silu": lambda b: ops.group_norm_silu(
-            x, 1, gain, gain, backend=backends.beside(b)
-        ),
+        "group_norm_silu": lambda b: _norm_and_gradient(x, gain, backends.beside(b)),
     }
+
+
+@torch.enable_grad()
+def _norm_and_gradient(x: Tensor, gain: Tensor, backend: str) -> list[Tensor]:
+    x = x.detach().requires_grad_()
+    out = ops.group_norm_silu(x, 1, gain, gain, backend=backend)
+    return [out.detach(), *torch.autograd.grad(out.square().sum(), x)]
 
 
 def difference(

@@ -18,8 +18,19 @@ from sddm_fast.ops import triton as kernels
 from sddm_fast.ops.constants import DOUBLE, HALVE, KEEP_SIZE, MOMENTS, NO_MANIFOLD
 
 
+def leaves(value):
+    return (
+        [leaf for part in value for leaf in leaves(part)] if isinstance(value, tuple) else [value]
+    )
+
+
 def describe(compiled, dtype):
     ptx = compiled.asm["ptx"]
+    # The launcher passes each argument that is no constant, and two pointers of Triton's own.
+    passed = [
+        kind for kind in leaves(tuple(compiled.src.signature.values())) if kind != "constexpr"
+    ]
+    assert ptx.partition(".entry")[2].partition(")")[0].count(".param") == len(passed) + 2
     with tempfile.TemporaryDirectory() as folder:
         with open(f"{folder}/kernel.ptx", "w") as file:
             file.write(ptx)
