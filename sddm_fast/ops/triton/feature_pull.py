@@ -178,20 +178,11 @@ def _measure(
     x: Tensor, filters: Tensor, bias: Tensor, mean: Tensor, std: Tensor, factors: Tensor | None
 ) -> Tiling:
     g, _ = tiling(x, mean.shape[2], mean.shape[3], _MOMENT_PIXELS)
-    programs = len(x) * mean.shape[2] * mean.shape[3] * triton.cdiv(len(filters), _MOMENT_FILTERS)
-    sizes = (x.shape[1], len(filters), _MOMENT_FILTERS, g)
-    launch(
-        feature_moments_kernel,
-        programs,
-        x,
-        filters.float(),
-        bias.float(),
-        mean,
-        std,
-        factors,
-        *sizes,
-        warps=4 if g.SIDE.value else 8,
-    )
+    at_once = _MOMENT_FILTERS // (1 if g.SIDE.value else 2)  # the general form needs more registers
+    programs = len(x) * mean.shape[2] * mean.shape[3] * triton.cdiv(len(filters), at_once)
+    arguments = (x, filters.float(), bias.float(), mean, std, factors)
+    sizes = (x.shape[1], len(filters), at_once, g)
+    launch(feature_moments_kernel, programs, *arguments, *sizes, maxnreg=255)
     return g
 
 
