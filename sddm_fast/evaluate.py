@@ -27,6 +27,8 @@ def _score_pictures(o: EvaluateOptions, evaluation: "Evaluation") -> None:
             from sddm_fast.models.hardware import find_device
 
         evaluation.score_realism(o.target, weights, find_device(o.device), o.save_statistics)
+    elif not evaluation.scores:
+        raise InputError(f"{o.target} lacks a picture for some result's name: give --features")
 
 
 def _score_survey(o: EvaluateOptions, evaluation: "Evaluation") -> None:

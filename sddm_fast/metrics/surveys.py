@@ -33,6 +33,8 @@ def _picks(results: Results, stack: Stack, names: Bands) -> list[int] | None:
 def _cases(results: Results, source: Path | None, truth: Path | None) -> Iterator[Case]:
     partners = results.partners(source, truth)
     names = {"source": results.source_bands, "target": results.target_bands}
+    if source and next(iter(partners["source"].values())).shape[0] != len(names["source"]):
+        names["source"] = names["target"]
     if len(partners) == 2 and not any(
         _picks(results, stack, names["source"]) for stack in partners["source"].values()
     ):

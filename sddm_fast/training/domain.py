@@ -116,9 +116,13 @@ def _pixel_scale(examples: Examples, role: int, notes: list[str]) -> float | Non
     return usual
 
 
-def _scales(examples: Examples, scale: float, before: Domain, notes: list[str]) -> dict[str, Any]:
+def _scales(
+    o: TrainOptions, examples: Examples, before: Domain, notes: list[str]
+) -> dict[str, Any]:
     """The domain's fields for the sizes of pixels. Where the data is silent, `before` holds."""
-    target, source = _pixel_scale(examples, TARGET, notes), None
+    target, source, scale = _pixel_scale(examples, TARGET, notes), None, o.scale or before.scale
+    if o.pixel_scale and (target or examples.stacks()[0].pictures):
+        raise InputError("--pixel-scale is for survey data that has no WCS: drop it")
     if examples.paired:
         scale, source = examples.scale, _pixel_scale(examples, SOURCE, notes)
     if target and source and examples.moved:
@@ -126,7 +130,7 @@ def _scales(examples: Examples, scale: float, before: Domain, notes: list[str]) 
         notes.append(
             f"The sources ({source:.4g}″) are reprojected onto the targets ({target:.4g}″)"
         )
-    target = target or (source / scale if source else before.pixel_scale)
+    target = target or o.pixel_scale or (source / scale if source else before.pixel_scale)
     if (target, scale) == (before.pixel_scale, before.scale):
         source = source or before.source_pixel_scale
     if examples.paired:
@@ -152,7 +156,7 @@ def fit_domain(
         size=examples.side if target.pictures else domain.size,
         bands=o.bands or domain.bands,
         condition_channels=channels,
-        **_scales(examples, o.scale or domain.scale, domain, notes),
+        **_scales(o, examples, domain, notes),
     )
     if init and init.condition_channels:
         alike = abs(domain.scale / init.scale - 1) <= SAME_SCALE
@@ -165,7 +169,10 @@ def fit_domain(
         return domain
     if channels and not (init and init.condition_channels):
         domain = replace(domain, source=samples.source_units(domain))
-    return replace(domain, instrument=samples.instrument(domain, notes))
+    instrument = samples.instrument(domain, notes)
+    if init and init.instrument and not instrument.seeing:  # the images hold too few stars
+        instrument = replace(instrument, seeing=init.instrument.seeing)
+    return replace(domain, instrument=instrument)
 
 
 def _with_bands(o: TrainOptions, domain: Domain) -> Domain:

@@ -58,6 +58,9 @@ class TrainOptions:
     scale: int | None = option(
         "Unpaired: how many times coarser sources will be.", DATA, least=1, most=64
     )
+    pixel_scale: float | None = option(
+        "The targets', in arcseconds, if no WCS gives it.", DATA, positive=True
+    )
     bands: tuple[str, ...] = bands_option()
     key: str | None = key_option()
     layout: str | None = layout_option()

@@ -1,5 +1,6 @@
 """Options and data → a model and a complete recipe for training it."""
 
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -58,6 +59,7 @@ def _align(o: TrainOptions, examples: Examples, reprojected: bool) -> None:
 
 
 def _fresh(o: TrainOptions, on_gpu: bool, processes: int) -> Recipe:
+    shutil.rmtree(o.out / REPROJECTED, ignore_errors=True)  # another command may have left it
     init = Trainable.load(o.init) if o.init else None
     known = init.domain if init else None
     opener = Opener(o, known, False, PRESETS[o.preset or preset_for(True, on_gpu)].size)
@@ -127,16 +129,19 @@ def _reading(o: TrainOptions) -> list:
     ]
 
 
-def _resumed(o: TrainOptions, begun: Begun, processes: int) -> Recipe:
-    model, was = begun.model, begun.settings
+def _check_repeated(o: TrainOptions, model: Trainable, was: Settings) -> None:
     known = model.domain
     if (o.paired, bool(o.classify)) != (known.condition_channels > 0, model.classifies):
         raise _refusal(o.out, "--condition, --side-by-side or --classify")
-    size = o.size and max(o.size // (step := int(known.scale) if o.paired else 1), 1) * step
-    given = {"size": size, "scale": o.scale, "bands": o.bands, "condition bands": o.condition_bands}
-    stored = [known.size, known.scale, known.bands, known.source_bands]
+    if was.reading not in ([], _reading(o)):
+        raise _refusal(o.out, "--key, --condition-key or --swap")
+    step = max(int(known.scale), 1) if o.paired else 1
     for name, (value, before) in {
-        **dict(zip(given, zip(given.values(), stored, strict=True), strict=True)),
+        "size": (o.size and max(o.size // step, 1) * step, known.size),
+        "scale": (o.scale, known.scale),
+        "pixel scale": (o.pixel_scale, known.pixel_scale),
+        "--bands": (o.bands, known.bands),
+        "--condition-bands": (o.condition_bands, known.source_bands),
         **{name: (getattr(o, name), before) for name, before in model.choices.items()},
         "preset": (o.preset, was.preset),
         "--init": (o.init and _init_name(o.init, was), was.init),
@@ -145,14 +150,14 @@ def _resumed(o: TrainOptions, begun: Begun, processes: int) -> Recipe:
         "EMA": (o.ema, was.ema),
         "moment loss": (o.moment_loss, was.moment_loss),
         "seed": (o.seed, was.seed),
-        "--key, --condition-key, --side-by-side or --swap": (
-            _reading(o),
-            was.reading or _reading(o),
-        ),
     }.items():
         if value not in (None, ()) and value != before:
             raise _refusal(o.out, name, str(before) * isinstance(before, int | float | str))
 
+
+def _resumed(o: TrainOptions, begun: Begun, processes: int) -> Recipe:
+    model, known, was = begun.model, begun.model.domain, begun.settings
+    _check_repeated(o, model, was)
     opener = Opener(o, known, True, known.size)
     domains = opener.domains()
     for examples in domains:

@@ -176,8 +176,8 @@ class Trainer:
         wider = ", pass --precision float32" * (self.precision == "float16")
         return InputError(
             f"the loss stopped being finite at step {step}; any checkpoint in {self.options.out} "
-            f"is from before that. Check the data{wider}, or start anew with a lower "
-            "--learning-rate"
+            f"is from before that. Check the data{wider}, or give it as --init to a new run with "
+            "a lower --learning-rate"
         )
 
     def _save(self) -> None:

@@ -159,6 +159,10 @@ def test_results_may_hold_some_of_the_bands_or_others(stamps):
     found = evaluate(f"{command} --target-bands u,g,r,i,z")[0]
     assert (found["flux_bias_r"], found["flux_bias_g"]) == pytest.approx((0.1, 0.1))
     assert abs(found["bicubic_flux_bias_g"]) < 0.01
+    np.save("source.npy", stamps[0])
+    assert (
+        evaluate(f"{command} --target-bands u,g,r,i,z")[0]["bicubic_rmse"] == found["bicubic_rmse"]
+    )
     np.save("source.npy", stamps[0][:, :3])
     found, output = evaluate(f"{command} --target-bands u,g,r,i,z")
     assert "no baseline" in output and "bicubic_rmse" not in found

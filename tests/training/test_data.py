@@ -11,8 +11,11 @@ from PIL import Image
 from skies import domain_of, draw_sky, noise, sky_wcs, train, write_sky
 from support import assert_close, cli, smooth_picture, write_pictures
 
+from sddm_fast import load_model
 from sddm_fast.io.find import Source
 from sddm_fast.io.names import pair_by_name
+from sddm_fast.sampling.settings import Settings
+from sddm_fast.sampling.translate import plan_for
 from sddm_fast.training.domain import middle_pair
 from sddm_fast.training.options import TrainOptions
 from sddm_fast.training.recipe import make_recipe
@@ -273,3 +276,22 @@ def test_a_pair_may_be_in_two_systems_of_coordinates():
     target, source = middle_pair(recipe("target.fits", "source.fits").batches.domains[0], 0, 128)
     binned = target.reshape(len(source[0]), 2, -1, 2).sum((1, 3))
     assert np.abs(binned - source).max() < 0.05 * source.max()
+
+
+def test_arrays_are_given_their_pixel_scale():
+    np.save("fine.npy", noise(2, 1, 16, 16)), np.save("coarse.npy", noise(2, 1, 8, 8))
+    domain = recipe("fine.npy", "coarse.npy", pixel_scale=0.2).model.domain
+    assert (domain.pixel_scale, domain.source_pixel_scale) == (0.2, 0.4)
+    write_sky("stated.fits", 0.3, 16)
+    assert "no WCS" in train("stated.fits --pixel-scale 0.2", code=1)
+
+
+def test_fine_tuning_a_shipped_model_on_a_field_keeps_its_plan_for_stamps():
+    before = load_model("cfhtls")
+    softening = np.reshape(before.config.target.softening, (5, 1, 1))
+    np.save("field.npy", np.float32(softening / 2 * noise(5, 300, 300)))
+    after = recipe("field.npy", init="cfhtls").model.as_model("auto")
+    plans = [plan_for(model, Settings(), (64, 64)).outline() for model in (before, after)]
+    assert (
+        plans[0] == plans[1] and after.config.instrument.seeing == before.config.instrument.seeing
+    )

@@ -128,7 +128,7 @@ def test_data_and_run_may_move_and_nothing_is_fitted_twice(monkeypatch):
 
 OTHER_SETTINGS = """--size=8 --preset=tiny --prediction=epsilon --schedule=linear --crop=8
 --learning-rate=0.5 --ema=0.5 --moment-loss=1 --batch-size=3 --accumulate=2 --scale=2 --init=cfhtls
---condition=photos --classify=photos --augment=none"""
+--condition=photos --classify=photos --pixel-scale=1 --augment=none"""
 
 
 def test_other_settings_are_refused(photos):

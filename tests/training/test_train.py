@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 from PIL import Image
+from skies import draw_sky, sky_wcs, train
 from support import TORCHRUN, assert_close, cli, finish, python, save_random_model, write_pictures
 
 from sddm_fast import load_model, translate
@@ -275,3 +276,17 @@ def test_every_preset_builds():
         with torch.device("meta"):
             unet = UNet(replace(preset.unet, in_channels=3, out_channels=3))
             assert unet(torch.empty(1, 3, 28, 28), torch.zeros(1)).shape == (1, 3, 28, 28)
+
+
+def test_predicting_epsilon_gives_usable_survey_results(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    truth = np.stack([draw_sky(sky_wcs(0.4, 32), 32, 0.5, seed)[None] for seed in range(8)])
+    (
+        np.save("target.npy", truth),
+        np.save("source.npy", truth.reshape(8, 1, 16, 2, 16, 2).sum((3, 5))),
+    )
+    train("target.npy --condition source.npy --prediction epsilon --batch-size 8 --crop 16", 99)
+    cli("sample", "source.npy", "--model", "run", "--out", "out")
+    result = np.load("out/source.npy")
+    assert (result - truth).std() < 0.5 * truth.std()
+    assert result.sum() == pytest.approx(truth.sum(), rel=0.05)
