@@ -32,8 +32,8 @@ TARGETS = {
         ("manifold_step", "floor"): 0.5,
         ("feature_pull", "reference"): 8,
         ("training s2c", "eager"): 1,
-        ("translation", "eager"): 1.5,
-        ("translation", "compiled"): 1,
+        ("translation", "eager"): 2,
+        ("translation", "compiled"): 1.2,
     },
 }
 OURS = ("cpu", "triton", "cuda", "ours")

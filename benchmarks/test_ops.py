@@ -76,7 +76,7 @@ def test_op(op, contender, timed, device, toy):
     runnable(backend, op, device)
     call = functools.partial(case.call, backend=backend)
     call = torch.compile(call, fullgraph=True, dynamic=False) if contender == "compiled" else call
-    with without_tf32(device):
+    with without_tf32():
         found = timed(op, contender, lambda: call(*case.arguments), case.rounds)
         wanted = case.call(*case.arguments, backend="reference")
     assert relative_error(torch.stack(list(found)), torch.stack(list(wanted))) < 1e-3

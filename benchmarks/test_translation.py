@@ -34,7 +34,9 @@ def test_translation(contender, timed, device, toy, note):
         calls.clear()
         return translate(model, images, on_step=calls.append, **settings)
 
-    if not on_gpu:  # compiles, transforms the weights and warms the heap, in a call or two
+    if on_gpu:  # a shape's second run records the graph
+        run()
+    else:  # compiles, transforms the weights and warms the heap, in a call or two
         translate(model, images, steps=3, policy=1)
     rounds = 1 if on_gpu or "paper" in contender else 3
     _results[contender] = result = timed("translation", contender, run, rounds, warm_up=on_gpu)

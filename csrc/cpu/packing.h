@@ -35,9 +35,13 @@ __attribute__((noinline)) void pack_slab(const PackArgs& a, Slab slab, float* to
       if (!turned)
         transpose(a.weight + (output * a.in_channels + input) * kArea, a.in_channels * kArea, lanes,
                   block * kArea, &taps[0][0][0], kLanes);
-      for (int64_t k = 0; turned && k < block; ++k)
-        transpose(a.weight + ((input + k) * a.out_channels + output) * kArea, kArea, lanes, kArea,
-                  &taps[k][0][0], kLanes);
+      for (int64_t k = 0; turned && k < block; ++k) {
+        const float* filters = a.weight + ((input + k) * a.out_channels + output) * kArea;
+        if constexpr (kArea == 1)
+          store(taps[k][0], load(filters, lanes));
+        else
+          transpose(filters, kArea, lanes, kArea, &taps[k][0][0], kLanes);
+      }
       for (int64_t k = 0; k < block; ++k)
         both_axes<kTaps>(
             S::weight,

@@ -1,5 +1,6 @@
 """Layers on a CPU in float32: each is one fused Winograd convolution."""
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -92,9 +93,8 @@ def strided(conv: nn.Conv2d, cache: PackedWeight, x: Tensor) -> Tensor:
 def attend(qkv: "Layer", out: "Layer", heads: int, merged: Derived, x: Tensor) -> Tensor:
     """An attention block, with its residual. It has no gradient."""
     if heads > 1:
-        return layer(
-            out, [attention(*layer(qkv, [x]).chunk(3, dim=1), heads)], residual=Residual(x)
-        )
+        q, k, v = layer(qkv, [x]).chunk(3, dim=1)
+        return layer(out, [attention(q, k, v, heads)], residual=Residual(x))
     parameters = (qkv.conv.weight, qkv.conv.bias, out.conv.weight, out.conv.bias)
     before, after = merged.of(parameters, "merged", _merged)  # type: ignore[arg-type]
     normal = activated([x], qkv.activation(None))
@@ -111,3 +111,19 @@ def _merged(qkv: Tensor, qkv_bias: Tensor, out: Tensor, out_bias: Tensor) -> tup
     out = out.flatten(1)
     pairs = [(k.T @ q, k.T @ q_bias), (out @ v, out @ v_bias + out_bias)]
     return tuple(Filters(weight[..., None, None], PackedWeight(), bias) for weight, bias in pairs)
+
+
+def fuse_linear_layers(network: nn.Module) -> None:
+    """Runs a frozen float32 network's linear layers as 1x1 convolutions over its tokens."""
+    for module in network.modules():
+        if isinstance(module, nn.Linear):
+            filters = Filters(module.weight[..., None, None], PackedWeight(), module.bias)
+            module.forward = functools.partial(_linear, filters)  # type: ignore[method-assign,assignment]
+
+
+def _linear(filters: Filters, x: Tensor) -> Tensor:
+    if x.dtype is not torch.float32 or torch.is_autocast_enabled("cpu"):
+        return F.linear(x, filters.weight.flatten(1), filters.bias)
+    row = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
+    out = differentiable_conv([row], UNCHANGED, filters)
+    return out.permute(0, 2, 3, 1).view(*x.shape[:-1], -1)

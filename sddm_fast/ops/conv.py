@@ -79,8 +79,8 @@ def _input_fields(sources: Sequence[Tensor], activation: Activation) -> dict[str
     first, *rest = sources = joinable(sources)
     images, channels, height, width = first.shape
     groups, epsilon, gain, shift, silu = activation
-    fields = {"images": images, "height": height, "width": width, "silu": silu, "groups": groups}
-    fields |= {"first": first, "first_channels": channels, "second_channels": 0}
+    fields: dict[str, Any] = {"images": images, "height": height, "width": width, "silu": silu}
+    fields |= {"first": first, "first_channels": channels, "second_channels": 0, "groups": groups}
     if rest:
         (second,) = rest
         if second.shape != (images, more := second.shape[1], height, width):

@@ -4,7 +4,9 @@ import pytest
 import torch
 from support import random_unet, relative_error
 
+from sddm_fast.models.layer_cpu import fuse_linear_layers
 from sddm_fast.models.model import Model
+from sddm_fast.ops import native
 from sddm_fast.ops.packing import frozen
 
 NETWORKS = [
@@ -40,6 +42,38 @@ def test_training_gradients_match(changes):
         model(x, t).square().mean().backward()
         gradients.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
     assert relative_error(*gradients) < 1e-4
+
+
+@pytest.mark.skipif(not native.INSTRUCTION_SETS, reason="the kernels were not built")
+@pytest.mark.parametrize("changes", NETWORKS)
+def test_frozen_weights_are_packed_once_for_the_gradient(changes, monkeypatch):
+    fast, plain = (model.requires_grad_(False) for model in both(**changes))
+    x, t = torch.randn(2, 3, 12, 8, requires_grad=True), torch.tensor([3, 700])
+    launch, launched = native.Native.launch, set()
+
+    def recorded(self, kernel, like, /, **fields):
+        launched.add("unpacked" if "weight" in fields else kernel)
+        launch(self, kernel, like, **fields)
+
+    def gradient(model):
+        return torch.autograd.grad(model(x, t).square().sum(), x)[0]
+
+    with frozen():
+        gradient(fast)
+        monkeypatch.setattr(native.Native, "launch", recorded)
+        assert relative_error(gradient(fast), gradient(plain)) < 1e-4
+    assert "conv" in launched and not launched & {"unpacked", "conv_gradient"}
+
+
+@pytest.mark.skipif(not native.INSTRUCTION_SETS, reason="the kernels were not built")
+def test_fused_linear_layers_match():
+    layers = (torch.nn.Linear(20, 70), torch.nn.GELU(), torch.nn.Linear(70, 9, bias=False))
+    plain = torch.nn.Sequential(*layers).requires_grad_(False)
+    fuse_linear_layers(fast := copy.deepcopy(plain))
+    x = torch.randn(3, 20, 11, requires_grad=True)
+    assert relative_error(fast(x.mT), plain(x.mT)) < 1e-5
+    gradients = [torch.autograd.grad(net(x.mT).square().sum(), x)[0] for net in (fast, plain)]
+    assert relative_error(*gradients) < 1e-5
 
 
 @torch.no_grad()
