@@ -5,19 +5,23 @@ whatever would make the host wait is noted. As the values are real, whole comman
 launchers run too, but its kernels do not: the CPU's stand in for them.
 """
 
+import re
 import traceback
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
+from importlib.resources import files
 from types import SimpleNamespace
 from unittest import mock
 
 import plain_layer
 import pytest
 import torch
-from rehearsal import Tape, fresh_choices
+import yaml
+from rehearsal import APPLE, Tape, fresh_choices
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from sddm_fast.models import hardware
 from sddm_fast.ops import backends
 
 aten, CUDA, CPU = torch.ops.aten, torch.device("cuda", 0), torch.device("cpu")
@@ -76,9 +80,9 @@ def _backward(outputs, gradients, *arguments, **options):
 class Card(TorchDispatchMode):
     current = None
 
-    def __init__(self, float64):
+    def __init__(self, apple):
         super().__init__()
-        self.float64, self.backward = float64, False
+        self.apple, self.backward = apple, False
         self.waits = []  # (op, the stack) each time that the host would wait for the card
         self.casts = []  # (from, to, shape)
         self.convolutions = []  # their types
@@ -100,15 +104,13 @@ class Card(TorchDispatchMode):
         options = on_host[1] | ({} if device is None else {"device": CPU})
         with torch.autocast("cpu", enabled=False), torch.no_grad():
             result = self.compute(op, on_host[0], options)
+        if self.apple and to_card:
+            _refuse_what_mps_lacks(op, result)
         if not to_card or (op is aten.copy_.default and not isinstance(args[0], Fake)):
             return result
         if self.backward and "AccumulateGrad" not in str(torch._C._current_autograd_node()):
             return tree_map_only(torch.Tensor, _in_flight, result)
         result = tree_map_only(torch.Tensor, Fake, result)
-        if not self.float64 and getattr(result, "dtype", None) == torch.float64:
-            callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
-            # The reference's min_norm asks for MPS by name.
-            assert "min_norm" in callers, f"{op} makes float64 on the device"
         if result is None or not fakes or self.backward:
             return result
         return return_and_correct_aliasing(op, args, kwargs, result)
@@ -157,6 +159,29 @@ class Card(TorchDispatchMode):
             for stack in ours
             if any(frame.name == function for frame in stack)
         }
+
+
+@cache
+def _not_on_mps():
+    """From torch's own table of its kernels."""
+    path = files("torchgen") / "packaged/ATen/native/native_functions.yaml"
+    entries = {e["func"].partition("(")[0]: e for e in yaml.load(path.read_text(), yaml.CSafeLoader)}
+
+    def runs(entry):
+        keys, delegate = ",".join(entry.get("dispatch", ())), entry.get("structured_delegate")
+        if re.search(r"\bMPS|Composite", keys):
+            return True
+        return runs(entries[delegate]) if delegate else not keys
+
+    return {name for name, entry in entries.items() if not runs(entry)}
+
+
+def _refuse_what_mps_lacks(op, result):
+    assert op.name().removeprefix("aten::") not in _not_on_mps(), f"MPS has no {op}"
+    if getattr(result, "dtype", None) in (torch.float64, torch.complex128):
+        callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
+        # The reference's min_norm asks for MPS by name.
+        assert "min_norm" in callers, f"{op} makes float64 on MPS"
 
 
 @cache
@@ -218,13 +243,13 @@ class HostGenerator(torch.Generator):
 
 
 @contextmanager
-def fake_cuda(capability=(8, 0), memory=15 * 2**30, float64=True):
-    """Yields the Card. `float64=False` refuses that type on the device, as MPS does."""
+def fake_cuda(capability=(8, 0), memory=15 * 2**30, apple=False):
+    """Yields the Card. With `apple` it gets the choices of MPS, and lacks what that lacks."""
     if torch.cuda.is_available():
         pytest.skip("a real GPU needs no rehearsal")
     interpreted = pytest.importorskip("triton.runtime.interpreter").InterpretedFunction
     _hide_the_accelerator()
-    Card.current = card = Card(float64)
+    Card.current = card = Card(apple)
 
     @contextmanager
     def capture(graph, stream, capture_error_mode):
@@ -244,6 +269,7 @@ def fake_cuda(capability=(8, 0), memory=15 * 2**30, float64=True):
         for context in (
             driver(capability, memory),
             fresh_choices(),
+            mock.patch.object(hardware, "chip_of", lambda _: APPLE) if apple else nullcontext(),
             mock.patch.multiple(torch.cuda, CUDAGraph=new_graph, graph=capture),
             mock.patch.object(torch, "Generator", HostGenerator),
             mock.patch.object(torch.autograd, "_engine_run_backward", _backward),

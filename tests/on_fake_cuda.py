@@ -23,14 +23,13 @@ def photos(count=2, size=(16, 16)):
 
 
 def assert_rehearses(make_model, images, tolerance=0.03, **settings):
-    """It matches the CPU, with no wait in the loop. In float32 it needs no float64, as on MPS."""
+    """It matches the CPU, with no wait in the loop. It needs nothing that MPS lacks."""
     wanted = translate(make_model("cpu"), images, **settings)
     with fake_cuda() as card:
         found = translate(make_model("cuda"), images, **settings)
     assert card.waits_inside(LOOP) == set()
     assert card.convolutions and relative_error(found, wanted) < tolerance
-    with fake_cuda(float64=False), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hardware, "chip_of", lambda _: hardware.Chip("mps"))
+    with fake_cuda(apple=True):
         found = translate(make_model("cuda"), images, **settings)
     assert relative_error(found, wanted) < 1e-3
     return card
@@ -160,6 +159,20 @@ def test_train_a_survey_model_in_float32(tmp_path):
     with fake_cuda() as card:
         cli(*command, "--batch-size", 2, "--out", tmp_path / "run")
     assert set(card.convolutions) == {torch.float32} and card.waits_inside("_gradients") == set()
+
+
+def test_train_needs_nothing_that_mps_lacks(tmp_path):
+    pictures = write_pictures(tmp_path / "in", 4)
+    options = ["--preset", "small", "--size", 8, "--batch-size", 2, "--steps", 1]
+    with fake_cuda(apple=True):
+        said = cli("train", pictures, "--out", tmp_path / "run", *options)
+    assert "backend reference on cuda:0 in float32" in said
+
+
+def test_doctor_names_the_card():
+    with fake_cuda(T4):
+        assert "auto picks triton on cuda:0, and float16" in cli("doctor")
+        assert hardware.find_device("cuda", local_rank=0).index == 0
 
 
 def test_traffic_beside_the_convolutions():
