@@ -165,7 +165,9 @@ class Card(TorchDispatchMode):
 def _not_on_mps():
     """From torch's own table of its kernels."""
     path = files("torchgen") / "packaged/ATen/native/native_functions.yaml"
-    entries = {e["func"].partition("(")[0]: e for e in yaml.load(path.read_text(), yaml.CSafeLoader)}
+    entries = {
+        e["func"].partition("(")[0]: e for e in yaml.load(path.read_text(), yaml.CSafeLoader)
+    }
 
     def runs(entry):
         keys, delegate = ",".join(entry.get("dispatch", ())), entry.get("structured_delegate")
