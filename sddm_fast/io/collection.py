@@ -1,6 +1,7 @@
 """All the images under a path, as one numbered sequence."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +35,14 @@ def notes_of(stacks: Iterable[Stack]) -> list[str]:
     notes = [note for stack in stacks for note in stack.notes]
     more = len(notes) - _MOST_NOTES
     return notes[:_MOST_NOTES] + [f"... and {more} more notes on parts not used"] * (more > 0)
+
+
+def commonest(faults: Iterable[str]) -> str:
+    """One of the most frequent kind, since a stray's fault would hide what is wrong with all."""
+    kinds = defaultdict(list)
+    for fault in faults:
+        kinds[re.sub(r"\S*[./\d]\S*", "", fault)].append(fault)
+    return max(kinds.values(), key=len)[0]
 
 
 def typical_side(stacks: Iterable[Stack]) -> int:
@@ -80,7 +89,7 @@ class Collection:
                 self.opened.pop(source, None)
                 self.faults[source] = str(error)
         if not self.opened:
-            raise InputError(next(iter(self.faults.values())))
+            raise InputError(commonest(self.faults.values()))
 
     def _keep_one_kind(self) -> None:
         def images(stacks: Iterable[Stack]) -> Counter[tuple[bool, int]]:

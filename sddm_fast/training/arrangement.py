@@ -18,12 +18,14 @@ from sddm_fast.io.images import Bands
 _OPPOSITES = """A/B source/target input/target input/output input/gt low/gt lr/hr lq/gt
 lq/hq low/high noisy/clean noisy/gt blur/sharp sdss/cfhtls image/mask images/masks
 images/labels sci/wht"""
+# A run of letters, or the A of trainA.
 _WORD = re.compile(
     r"(?i:(?<=train)|(?<=test)|(?<=val))[ABab]\b|(?<![A-Za-z])[A-Za-z]+(?<![a-z][AB])"
 )
 _BAND = re.compile(r"[^\W_]+")
+_USUAL_BANDS = "ugrizy"
 _LOOKED_AT = 7  # pictures
-_DIM = 2**14 / 2**16
+_DIM = 2**14 / 2**16  # of the full range
 
 
 def check_one_domain(path: Path, names: list[str]) -> None:
@@ -48,32 +50,21 @@ def check_one_domain(path: Path, names: list[str]) -> None:
 
 def with_bands(sources: list[Source], bands: Bands) -> tuple[list[Source], list[str]]:
     """Of FITS files per band, those of the bands that are named; and a line for the user."""
-    words = {
-        source: {(source.name[: m.start()], source.name[m.end() :]): m[0] for m in found}
-        for source in sources
-        if not source.family and suffix_of(source.paths[0]).lower() in fits.SUFFIXES
-        if (found := list(_BAND.finditer(source.name)))
-    }
-    families: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for place, word in (item for places in words.values() for item in places.items()):
-        families[place].add(word)
-    if not bands:
-        split = (found for found in families.values() if len(found) > 1 and found <= set("ugrizy"))
-        names = ",".join(sorted(next(split, ()), key="ugrizy".index))
-        return sources, [
-            f"Each band's file is an image of its own: --bands {names} joins them"
-        ] * bool(names)
-    whole = {source.family for source in sources}
-    whole |= {place for place, found in families.items() if len(bands) == 1 and bands[0] in found}
-    spare = {
-        s
-        for s, places in words.items()
-        if any(p in whole and w not in bands for p, w in places.items())
-    }
-    kept = [source for source in sources if source not in spare]
-    return kept, [f"Passed over {len(spare)} files of other bands than {','.join(bands)}"] * bool(
-        spare
-    )
+    # Files not yet joined, by what stands round a word of their names, and then by that word.
+    families: dict[tuple[str, str], dict[str, Source]] = defaultdict(dict)
+    for source in sources:
+        if not source.family and suffix_of(source.paths[0]).lower() in fits.SUFFIXES:
+            for word in _BAND.finditer(source.name):
+                families[source.name[: word.start()], source.name[word.end() :]][word[0]] = source
+    joined, spare = {source.family for source in sources}, set()
+    for family, files in families.items():
+        if not bands and len(files) > 1 and set(files) <= set(_USUAL_BANDS):
+            names = ",".join(band for band in _USUAL_BANDS if band in files)
+            return sources, [f"Each band's file is an image of its own: --bands {names} joins them"]
+        if family in joined or (len(bands) == 1 and bands[0] in files):
+            spare |= {source for band, source in files.items() if band not in bands}
+    note = f"Passed over {len(spare)} files of other bands than {','.join(bands)}"
+    return [source for source in sources if source not in spare], [note] if spare else []
 
 
 def _is_two_pictures(picture: np.ndarray) -> bool:

@@ -18,6 +18,7 @@ from sddm_fast.training.examples import SOURCE, TARGET, Examples
 from sddm_fast.training.options import TrainOptions
 
 _FIT_IMAGES, _FIT_SIDE = 256, 128  # what the normalisation is fitted on
+_MIXED_UNITS = 100
 _INSTRUMENT_SIDE = 1024  # a few fields give this much in all, so as to hold some stars
 
 
@@ -73,8 +74,18 @@ class Samples:
         pairs = [pair for pair in pairs if min(pair[1].shape[1:]) >= least]
         return [target for target, _ in pairs], [source for _, source in pairs]
 
-    def target_units(self) -> Stretch:
-        return fit_stretch(_filled(self.targets(_FIT_SIDE)))
+    def target_units(self, notes: list[str]) -> Stretch:
+        targets = self.targets(_FIT_SIDE)
+        if not (held := np.any([np.isfinite(x).any((1, 2)) for x in targets], 0)).all():
+            raise InputError(f"band {held.argmin() + 1} of {self.examples.path} is empty: drop it")
+        stretch = fit_stretch(_filled(targets))
+        least, most = stretch.noise
+        if most > _MIXED_UNITS * least > 0:
+            notes.append(
+                f"The images' noise spans a factor of {most / least:.2g}: if they are in different "
+                "units, convert them first"
+            )
+        return stretch
 
     def source_units(self, domain: Domain) -> Stretch:
         targets, sources = map(_filled, self.pairs(_FIT_SIDE))
@@ -146,7 +157,7 @@ def fit_domain(
     if init is None:
         domain = Domain(target.shape[0], min(examples.side, _FIT_SIDE))
         if not target.pictures:
-            stretch = samples.target_units()
+            stretch = samples.target_units(notes)
             domain = replace(domain, clip=None, target=stretch, source=stretch)
     else:
         domain = init

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from sddm_fast.errors import InputError
+from sddm_fast.io.collection import commonest
 from sddm_fast.io.images import file_digest
 from sddm_fast.io.normalise import Normalisation, fill_holes, pixel_noise
 from sddm_fast.training.examples import Entry, Examples
@@ -78,7 +79,7 @@ def recognise(examples: Examples, stored: dict[str, Any]) -> str | None:
     known, faults = {entry.digest for entry in numbered}, {}
     for entry in examples.entries:
         if entry.name in dropped:
-            faults[entry.name] = f"{examples.path / entry.name}, as when the run began"
+            faults[entry.name] = entry.fault or f"{entry.stacks[0].paths[0]}, as when the run began"
         elif not (entry.stacks and entry.digest in known):
             faults[entry.name] = _fault_of(entry)
             if not faults[entry.name]:
@@ -165,7 +166,7 @@ def check_enough(examples: Examples) -> None:
     """Most of the data left out is a mistake in the command, not bad luck."""
     total = sum(max(entry.count, 1) for entry in examples.entries)
     if 2 * (usable := len(examples.usable())) < total:
-        first = examples.faults()[0]
+        first = commonest(examples.faults())
         raise InputError(
             f"only {usable} of {total} images can be used: {first}" if usable else first
         )

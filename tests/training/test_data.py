@@ -79,6 +79,17 @@ def test_bad_stamps_cost_only_themselves():
     assert stretch["peak"] < 5 and stretch["noise"][1] < 1
 
 
+def test_faults_of_the_whole_set_are_told(survey_model):
+    stamps = noise(8, 2, 16, 16)
+    np.save("mixed.npy", stamps * np.repeat([1, 1000], 4)[:, None, None, None])
+    assert "different units" in train("mixed.npy")
+    stamps[:, 1] = np.nan
+    np.save("empty.npy", stamps)
+    assert "band 2" in train("empty.npy", out="empty", code=1)
+    (write_pictures(Path("photos"), 3) / "000.png").write_text("")
+    assert "physical units" in train(f"photos --init {survey_model}", out="photo", code=1)
+
+
 def test_our_own_outputs_are_not_trained_on(photo_model):
     write_pictures(Path("photos"), 3)
     cli("sample", "photos", "--model", photo_model, "--out", "photos/results", "--samples", 2)
