@@ -6,12 +6,14 @@ import numpy as np
 
 from sddm_fast.errors import require
 from sddm_fast.io.normalise import fill_holes
+from sddm_fast.survey.background import blocks_of
 
 _SIZE_APERTURES = 5 / 3  # the half-light radius is of the light within this many apertures
-_SKY_SHARE, _SKY_PATCH = 0.25, 8
+_SKY_SHARE = 0.25
 
 
-def _measure(stamp: np.ndarray, radius: float) -> dict[str, np.ndarray]:
+def measure(stamp: np.ndarray, radius: float) -> dict[str, np.ndarray]:
+    """Each band's flux and peak within `radius` pixels, and the middle band's size and shape."""
     sep = require("sep", "science")
     bands = np.ascontiguousarray(stamp, float)
     y, x = (np.array([(side - 1) / 2]) for side in stamp.shape[1:])
@@ -31,10 +33,8 @@ def _measure(stamp: np.ndarray, radius: float) -> dict[str, np.ndarray]:
 
 def _patches(stamp: np.ndarray) -> np.ndarray:
     """(bands, patches, pixels)."""
-    side = min(_SKY_PATCH, *stamp.shape[1:])
-    rows, columns = (n // side for n in stamp.shape[1:])
-    cut = stamp[:, : rows * side, : columns * side].reshape(len(stamp), rows, side, columns, side)
-    return cut.swapaxes(2, 3).reshape(len(stamp), rows * columns, -1)
+    blocks = blocks_of(stamp[None])[0]
+    return blocks.reshape(*blocks.shape[:2], -1)
 
 
 def compare(
@@ -45,7 +45,7 @@ def compare(
     stamp, reference = fill_holes(stamp)[0], fill_holes(reference)[0]
     # A faint band gives NaN, and is not counted.
     with np.errstate(divide="ignore", invalid="ignore"):
-        ours, true = _measure(stamp, radius), _measure(reference, radius)
+        ours, true = measure(stamp, radius), measure(reference, radius)
         # The sky is the reference's darkest patches, and its noise their pixels' scatter.
         darkness = _patches(reference).mean(2).sum(0)
         sky = darkness <= np.quantile(darkness, _SKY_SHARE)

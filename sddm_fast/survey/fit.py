@@ -105,13 +105,13 @@ def _with_blur(
 
     def smoothed(v: Tensor, sigma: float) -> np.ndarray:
         """Without the rim, which sees sources beyond the edge."""
-        rim = min(round(2 * sigma), min(rows, columns) // 4)
+        rim = min(4, min(rows, columns) // 4)
         return operator.convolve(v, operator.gaussian(sigma))[..., rim:-rim, rim:-rim].numpy()
 
     blurred = operator.convolve(x, operator.blur)
-    wide, seen = smoothed(blurred, 4), smoothed(y, 4)
+    wide, seen = smoothed(blurred, 8), smoothed(y, 8)
     brighter = np.argsort(wide.var((2, 3)), 0)[len(wide) // 2 :]
-    gain = np.nanmedian(np.take_along_axis(_slopes(wide, seen), brighter, 0), 0)[:, None, None]
+    gain = np.median(np.take_along_axis(_slopes(wide, seen), brighter, 0), 0)[:, None, None]
     # The kernel's lost wings are worth some 0.5%, which is no difference between calibrations.
     if np.abs(gain / ratio**2 - 1).max() < 0.01:
         gain = np.full_like(gain, ratio**2)
@@ -134,7 +134,7 @@ def _with_blur(
 
 def _slopes(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     x = x - x.mean((2, 3), keepdims=True)
-    return (x * y).sum((2, 3)) / (x * x).sum((2, 3))
+    return np.nan_to_num((x * y).sum((2, 3)) / (x * x).sum((2, 3)))
 
 
 def _kernel(x: Tensor, y: Tensor, noise: Tensor, reach: int) -> Tensor:
@@ -146,8 +146,16 @@ def _kernel(x: Tensor, y: Tensor, noise: Tensor, reach: int) -> Tensor:
     x, y = (torch.fft.rfft2(v * taper, norm="ortho") for v in (x, y))
     power = x.abs().square()
     weights = (1 / (power + (noise / _KERNEL_SCATTER) ** 2)).nan_to_num(posinf=0)
-    # Where few pairs have any signal, the transfer falls to zero.
-    transfer = (y * x.conj() * weights).sum(0) / ((power * weights).sum(0) + 0.005 * len(x))
+    cross, known = (y * x.conj() * weights).sum(0), (power * weights).sum(0)
+    # Where the pairs have little signal, the transfer follows the Gaussian that fits the rest.
+    frequency = torch.fft.fftfreq(sides[0])[:, None].hypot(torch.fft.rfftfreq(sides[1]))
+    widths = torch.linspace(0, reach / 2, 40, dtype=x.dtype)[:, None, None, None]
+    gaussians = torch.exp(-2 * (torch.pi * widths * frequency) ** 2)
+    overlaps, norms = ((v * gaussians).sum((2, 3)) for v in (cross.real, known * gaussians))
+    best = (overlaps**2 / norms).nan_to_num().argmax(0)
+    prior = gaussians[best, 0] * (overlaps / norms).gather(0, best[None]).view(-1, 1, 1)
+    doubt = 0.02 * len(x) + 0.1
+    transfer = (cross + doubt * prior) / (known + doubt)
     kernel = torch.fft.irfft2(transfer, sides).roll((reach, reach), (1, 2))
     kernel = kernel[:, : 2 * reach + 1, : 2 * reach + 1]
     return kernel / kernel.sum((1, 2), keepdim=True)
