@@ -1,221 +1,154 @@
-"""python benchmarks/galaxies.py OUT: every method on simulated galaxies, whose truth is known."""
+"""python benchmarks/galaxies.py OUT: the shipped models on simulated pairs of known truth."""
 
+import csv
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
-import torch
 import typer
-from trials import (
-    Scores,
-    kept_array,
-    network_calls,
-    read_images,
-    scored,
-    trained,
-    translated,
-    with_interval,
-    write_table,
+from galaxy_scores import (
+    PAIRED,
+    UNPAIRED,
+    bicubic,
+    calls_of,
+    deconvolvers,
+    errors_of,
+    result_of,
+    score_row,
 )
+from trials import write_table
 
 from sddm_fast.command import application, option
 from sddm_fast.errors import InputError
-from sddm_fast.io.atomic import read_json
-from sddm_fast.io.images import ReadOptions
-from sddm_fast.io.normalise import upsample
 from sddm_fast.io.sheets import save_sheet
-from sddm_fast.metrics.evaluation import Evaluation
-from sddm_fast.metrics.score import median_score
+from sddm_fast.metrics.photometry import measure
 from sddm_fast.simulation.pairs import write_pairs
-from sddm_fast.simulation.sky import BANDS
-from sddm_fast.simulation.surveys import CFHTLS
+from sddm_fast.simulation.surveys import CFHTLS, SDSS
+from sddm_fast.survey.catalogue import catalogue, detect, nearest
 
-PAIRED, UNPAIRED = "sdss-to-cfhtls", "cfhtls"
-REPORTING_SEED, TUNING_SEED = 1, 2  # the shipped models were trained on seed 0
-Trials = dict[str, tuple[str, dict[str, Any]]]
-
-METHODS: Trials = {
+SEED = 1  # the models were trained on seed 0, and the sampler was tuned on 0, 2 and 3
+RADIUS = 3 / CFHTLS.pixel_scale
+OURS = {"paired": PAIRED, "unpaired": UNPAIRED}
+OTHERS = {
+    "paired, `--manifold none`": (PAIRED, {"manifold": "none"}),
+    "the paper's block moments": (UNPAIRED, {"manifold": "moments", "policy": 3}),
     "SDEdit": (UNPAIRED, {"method": "sdedit"}),
     "ILVR": (UNPAIRED, {"method": "ilvr"}),
-    "EGSDE": (UNPAIRED, {"method": "egsde"}),
-    "SDDM": (UNPAIRED, {}),
-    "conditional": (PAIRED, {}),
-    "conditional, on block means": (PAIRED, {"manifold": "means"}),
-    "conditional, on block moments": (PAIRED, {"manifold": "moments"}),
-}
-ABLATIONS: Trials = {
-    name: (UNPAIRED, settings)
-    for name, settings in {
-        "SDDM": {},
-        "means manifold": {"manifold": "means"},
-        "low-pass manifold": {"manifold": "lowpass"},
-        **{f"λ = {size}": {"step_size": size} for size in (0.5, 2.0)},
-        **{f"λ1 = {value:g}": {"lambda1": value} for value in (5.0, 125.0)},
-        "no energy": {"energies": []},
-        "plain sum": {"combination": "sum"},
-        **{f"policy {policy}": {"policy": policy} for policy in (1, 2)},
-        **{f"T0 = {t0}": {"t0": t0} for t0 in (0.4, 0.8)},
-        **{f"grid {grid}": {"grid": grid} for grid in (8, 32)},
-    }.items()
 }
 
 
-def _schedule(steps: int, eta: float, order: int, spacing: float, **more: Any) -> tuple[str, dict]:
-    name = f"{steps} steps, η {eta:g}, order {order}, spacing {spacing:g}"
-    name += "".join(f", {key} {value}" for key, value in more.items())
-    return name, {"steps": steps, "eta": eta, "order": order, "spacing": spacing, **more}
+@dataclass
+class Pairs:
+    out: Path
+    count: int
+    hard: bool
+
+    def __post_init__(self) -> None:
+        self.folder = self.out / f"{'hard' if self.hard else 'sky'}-{self.count}"
+        if not (self.folder / "catalogue.csv").exists():
+            write_pairs(self.folder, self.count, SEED, hard=self.hard)
+        self.sdss, self.truth = (np.load(self.folder / f"{s}.npy") for s in ("sdss", "cfhtls"))
+        self.bicubic = bicubic(self.sdss, self.truth.shape[2:])
+        self.plain = errors_of(self.bicubic, self.truth, RADIUS, "ugriz")
+
+    def result(self, name: str, model: str, **settings: object) -> np.ndarray:
+        return result_of(self.folder, name, model, self.sdss, any_range=self.hard, **settings)
+
+    def row(self, results: np.ndarray, calls: int = 0) -> dict[str, object]:
+        errors = errors_of(results, self.truth, RADIUS, "ugriz")
+        return {"calls": calls} | score_row(errors, self.plain)
 
 
-SCHEDULES: Trials = {
-    f"{kind}, {name}": (model, settings)
-    for kind, model, schedules in [
-        (
-            "conditional",
-            PAIRED,
-            [
-                _schedule(25, 1, 1, 1),
-                _schedule(25, 1, 1, 2),
-                _schedule(12, 1, 1, 2),
-                _schedule(12, 0, 1, 2),
-                _schedule(12, 1, 2, 1),
-                _schedule(12, 1, 2, 2),
-                _schedule(8, 1, 2, 2),
-            ],
-        ),
-        (
-            "SDDM",
-            UNPAIRED,
-            [
-                _schedule(50, 1, 1, 1, start=1, refinements=4),
-                _schedule(25, 1, 1, 1, refinements=4),
-                _schedule(25, 1, 1, 1, refinements=0),
-                _schedule(10, 1, 1, 1, refinements=2),
-                _schedule(10, 1, 1, 2, refinements=2),
-                _schedule(10, 1, 2, 1, refinements=2),
-                _schedule(10, 1, 2, 2, refinements=2),
-            ],
-        ),
-    ]
-    for name, settings in schedules
-}
-COLUMNS = {
-    "RMSE over bicubic's": "rmse_over_bicubic",
-    "radius error": "radius_error",
-    "r flux bias": "flux_bias_r",
-    "r peak bias": "peak_bias_r",
-    "g−r error": "colour_error_g-r",
-    "peak g−r error": "peak_colour_error_g-r",
-    "r sky noise ratio": "sky_noise_ratio_r",
-}
+def redshift_error(pairs: Pairs, stamps: np.ndarray) -> str:
+    """Of a ridge regression on the central galaxy's colours and peaks, each left out in turn."""
+    with (pairs.folder / "catalogue.csv").open() as file:
+        central = [row for row in csv.DictReader(file) if row["object"] == "0"]
+    known = {int(row["stamp"]): float(row["redshift"]) for row in central if row["kind"] != "star"}
+    measured = [measure(stamps[index], RADIUS) for index in known]
+    x = np.log(np.array([[*m["flux"], *m["peak"]] for m in measured]).clip(1e-3))
+    x = np.c_[np.ones(len(x)), (x - x.mean(0)) / x.std(0)]
+    hat = x @ np.linalg.solve(x.T @ x + 0.03 * np.eye(x.shape[1]), x.T)
+    y = np.log1p(list(known.values()))
+    return f"{np.sqrt(np.mean(np.square((y - hat @ y) / (1 - hat.diagonal())))):.4f}"
 
 
-def simulated(out: Path, count: int, seed: int) -> Path:
-    """A folder of pairs, with the SDSS stamps upsampled beside them."""
-    sky = out / f"sky-{seed}-{count}"
-    if not all((sky / name).exists() for name in ("sdss.npy", "cfhtls.npy", "catalogue.csv")):
-        write_pairs(sky, count, seed)
-    kept_array(
-        sky / "bicubic.npy", lambda: upsample(torch.from_numpy(np.load(sky / "sdss.npy")), 2) / 4
-    )
-    return sky
+def defaults(pairs: Pairs) -> None:
+    results = {name: pairs.result(name, model) for name, model in OURS.items()}
+    rows = {"bicubic": pairs.row(pairs.bicubic)}
+    rows |= {name: pairs.row(results[name], calls_of(model)) for name, model in OURS.items()}
+    for name, stamps in {"bicubic": pairs.bicubic, **results, "truth": pairs.truth}.items():
+        rows.setdefault(name, {})["redshift error"] = redshift_error(pairs, stamps)
+    write_table(pairs.folder / "defaults.md", rows, f"Medians of {pairs.count} pairs.")
+    sheet = {"SDSS": pairs.sdss, **results, "truth": pairs.truth}
+    save_sheet(pairs.folder / "defaults.png", {k: list(v[:8]) for k, v in sheet.items()}, False)
 
 
-def photometry(results: Path, source: Path, truth: Path | None, arcseconds: float) -> Evaluation:
-    evaluation = Evaluation(results, ReadOptions(), BANDS)
-    evaluation.score_photometry(source, truth, arcseconds / CFHTLS.pixel_scale)
-    return evaluation
+def best_deconvolved(pairs: Pairs) -> dict[str, np.ndarray]:
+    """Each filter with the true mean seeing, at its best setting for each band of these pairs."""
+    results: dict[str, np.ndarray] = {}
+    for band, widths in enumerate(zip(SDSS.seeing, CFHTLS.seeing, strict=True)):
+        planes, truth, least = pairs.bicubic[:, band], pairs.truth[:, band], {}
+        for name, _, run in deconvolvers(*np.divide(widths, CFHTLS.pixel_scale)):
+            found = np.array([run(plane) for plane in planes])
+            ours, plain = (np.square(x - truth).mean((1, 2)) for x in (found, planes))
+            if (error := np.median(ours / plain)) < least.get(name, np.inf):
+                least[name] = error
+                results.setdefault(name, pairs.bicubic.copy())[:, band] = found
+    return results
 
 
-def run_trial(sky: Path, name: str, model: str, settings: dict[str, Any]) -> tuple[Path, Scores]:
-    source, truth = sky / "sdss.npy", sky / "cfhtls.npy"
-    folder = translated(sky, name, source, model, settings, trace=True)
-    return folder, scored(
-        folder, lambda: photometry(folder / source.name, source, truth, 3).scores, "rmse"
-    )
-
-
-def compare(out: Path, part: str, trials: Trials, sky: Path) -> None:
-    baseline = photometry(sky / "bicubic.npy", sky / "sdss.npy", sky / "cfhtls.npy", 3).scores
-    rows = {"bicubic": {"calls": "0"} | {c: with_interval(baseline[k]) for c, k in COLUMNS.items()}}
-    sheet = {"SDSS": read_images(sky / "sdss.npy", 8)}
-    for name, (model, settings) in trials.items():
-        folder, scores = run_trial(sky, name, model, settings)
-        rows[name] = {"calls": str(network_calls(folder))}
-        rows[name] |= {column: with_interval(scores[key]) for column, key in COLUMNS.items()}
-        if part == "ablations":
-            rows[name]["PNI"] = f"{read_json(folder / 'report' / 'trace.json')['pni']:.3f}"
-        label = name.replace(", ", "\n").replace("λ", "lambda").replace("η", "eta")
-        sheet[label] = read_images(folder / "sdss.npy", 8)
-    count = baseline["rmse"].count
-    write_table(out / f"{part}.md", rows, f"Medians of {count} stamps, with 95% intervals.")
-    save_sheet(out / f"{part}.png", sheet | {"truth": read_images(sky / "cfhtls.npy", 8)}, False)
-
-
-def by_band(out: Path, sky: Path) -> None:
-    folder, scores = run_trial(sky, "conditional", PAIRED, {})
+def methods(pairs: Pairs) -> None:
     rows = {
-        f"{label}, {name}": {b: with_interval(scores[f"{prefix}{key}_{b}"]) for b in BANDS}
-        for key, label in [("flux_bias", "flux bias"), ("sky_noise_ratio", "sky noise ratio")]
-        for prefix, name in [("", "ours"), ("bicubic_", "bicubic")]
+        name: pairs.row(pairs.result(name, model, **settings), calls_of(model, **settings))
+        for name, (model, settings) in ({n: (m, {}) for n, m in OURS.items()} | OTHERS).items()
     }
-    caption = f"{scores['rmse'].count} stamps, {network_calls(folder)} calls. " + "; ".join(
-        f"{key} {with_interval(score)}"
-        for key, score in scores.items()
-        if key.removeprefix("bicubic_").startswith(("rmse_over", "radius", "colour_error"))
-    )
-    write_table(out / "bands.md", rows, caption)
+    rows |= {name: pairs.row(found) for name, found in best_deconvolved(pairs).items()}
+    write_table(pairs.folder / "methods.md", rows, f"Medians of {pairs.count} pairs.")
 
 
-def real_stamps(out: Path, stamps: Path) -> None:
-    """With no truth, each result is held to its own input."""
-    rows, sheet = {}, {"SDSS": read_images(stamps, 16)}
-    for name, model in [("conditional", PAIRED), ("SDDM", UNPAIRED)]:
-        results = translated(out / "real", name, stamps, model, {}) / stamps.name
-        errors, sheet[name] = (
-            photometry(results, stamps, None, 5).per_image,
-            read_images(results, 16),
-        )
-        rows[name] = {}
-        for label, key in [("r flux change", "flux_bias_r"), ("g−r shift", "colour_shift_g-r")]:
-            rows[name][label] = with_interval(median_score(errors[key]))
-            rows[name][f"median size of {label}"] = f"{np.nanmedian(np.abs(errors[key])):.3f}"
-            rows[name][f"worst {label}"] = f"{errors[key][np.nanargmax(np.abs(errors[key]))]:.3f}"
-    write_table(out / "real.md", rows, f"{len(errors['rmse'])} stamps, in a radius of 5″.")
-    save_sheet(out / "real.png", sheet, False)
+def draws(pairs: Pairs, samples: int = 20) -> None:
+    rows = {}
+    for name, model in OURS.items():
+        stacks = pairs.result(f"{name} draws", model, samples=samples)
+        single, shares, real, held = [], [], [], []
+        for stack, truth in zip(stacks, pairs.truth, strict=True):
+            # A source is invented if the truth has none within an arcsecond.
+            true, first, table = detect(truth), detect(stack[0]), catalogue(stack, "ugriz")
+            for found, into in ((first, single), (table, real)):
+                points = (t["x"] + 1j * t["y"] for t in (found, true))
+                into.extend(nearest(*points, 1 / CFHTLS.pixel_scale) >= 0)
+            shares.extend(table["share"])
+            measured = [measure(stamp, RADIUS) for stamp in (truth, *stack)]
+            values = np.array([[*m["flux"], m["radius"]] for m in measured])
+            held.append(np.abs(values[0] - values[1:].mean(0)) / values[1:].std(0, ddof=1))
+        firm, sigmas = np.array(real)[np.array(shares) >= 0.9], np.array(held)
+        rows[name] = {
+            "invented, of one draw's sources": f"{1 - np.mean(single):.0%} of {len(single)}",
+            "of those with a share from 0.9": f"{1 - firm.mean():.0%} of {len(firm)}",
+        }
+        for label, part in (("fluxes", sigmas[:, :-1]), ("radii", sigmas[:, -1])):
+            rows[name][f"true {label} within 68%, 95%"] = (
+                f"{(part < 1).mean():.0%}, {(part < 1.96).mean():.0%}"
+            )
+    write_table(pairs.folder / "draws.md", rows, f"{samples} draws of {pairs.count} pairs.")
+
+
+PARTS = {"defaults": (defaults, 200), "methods": (methods, 24), "draws": (draws, 40)}
 
 
 def galaxies(
     out: Path,
-    part: Annotated[
-        list[str] | None, option("bands, methods, ablations or schedules; by default all.")
-    ] = None,
-    count: Annotated[int, typer.Option(min=2, help="Stamps a setting.")] = 32,
-    band_count: Annotated[int, typer.Option(min=2, help="Stamps for the bands part.")] = 200,
-    extractor_steps: Annotated[int, typer.Option(min=1, help="For EGSDE's classifier.")] = 200,
-    real: Annotated[Path | None, option("Instead, a stack of real ugriz SDSS stamps.")] = None,
+    part: Annotated[list[str] | None, option("defaults, methods or draws; by default all.")] = None,
+    count: Annotated[int | None, typer.Option(min=2, help="Pairs; by default the part's.")] = None,
+    hard: Annotated[bool, option("Use the harder simulation.")] = False,
 ) -> None:
-    """Compare methods, ablations and schedules with the shipped galaxy models."""
-    if real:
-        return real_stamps(out, real)
-    for name in part or ["bands", "methods", "ablations", "schedules"]:
-        if name == "bands":
-            by_band(out, simulated(out, band_count, REPORTING_SEED))
-        elif name == "methods":
-            tuning = simulated(out, count, TUNING_SEED)
-            extractor = trained(
-                tuning / f"extractor-{extractor_steps}",
-                tuning / "cfhtls.npy",
-                classify=tuning / "bicubic.npy",
-                steps=extractor_steps,
-            )
-            egsde = {"EGSDE": (UNPAIRED, METHODS["EGSDE"][1] | {"extractor": extractor})}
-            compare(out, name, METHODS | egsde, simulated(out, count, REPORTING_SEED))
-        elif name == "ablations":
-            compare(out, name, ABLATIONS, simulated(out, count, REPORTING_SEED))
-        elif name == "schedules":
-            compare(out, name, SCHEDULES, simulated(out, count, TUNING_SEED))
-        else:
+    """Score the shipped galaxy models, and other methods, against the truth."""
+    for name in part or PARTS:
+        if name not in PARTS:
             raise InputError(f"there is no part called {name}")
+        run, usual = PARTS[name]
+        run(Pairs(out, count or usual, hard))
 
 
 if __name__ == "__main__":

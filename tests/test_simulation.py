@@ -40,3 +40,14 @@ def test_the_command_writes_repeatable_pairs(tmp_path):
     with open(tmp_path / "6/catalogue.csv") as file:
         assert {row["stamp"] for row in csv.DictReader(file)} == set("012345")
     assert "already" in cli("simulate", "--out", tmp_path / "2", code=1)
+
+
+def test_the_hard_sky_has_arms_and_is_the_same_on_several_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr("sddm_fast.simulation.pairs._CHUNK", 2)
+    for count in (1, 2):
+        cli(
+            "simulate", "--out", tmp_path / str(count), "--count", 7, "--hard", "--processes", count
+        )
+    for name in ("sdss.npy", "cfhtls.npy", "catalogue.csv"):
+        assert (tmp_path / "1" / name).read_bytes() == (tmp_path / "2" / name).read_bytes()
+    assert ",arm," in (tmp_path / "1/catalogue.csv").read_text()

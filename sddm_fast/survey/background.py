@@ -27,9 +27,9 @@ def _quantile(x: np.ndarray, share: float) -> np.ndarray:
     return np.nan_to_num(np.take_along_axis(ordered, at, 2))[..., None]
 
 
-def blocks_of(images: np.ndarray) -> np.ndarray:
+def blocks_of(images: np.ndarray, side: int = _BLOCK) -> np.ndarray:
     """(N, C, blocks, side, side)."""
-    side = min(_BLOCK, *images.shape[2:])
+    side = min(side, *images.shape[2:])
     rows, columns = (n // side for n in images.shape[2:])
     cut = images[..., : rows * side, : columns * side]
     cut = cut.reshape(*images.shape[:2], rows, side, columns, side).swapaxes(3, 4)
@@ -44,7 +44,9 @@ def _scatter(blocks: np.ndarray, lag: int) -> np.ndarray:
 
 
 def measure_background(images: np.ndarray) -> Background:
-    blocks = blocks_of(images)
+    # A small stamp's sky lies in the gaps between its sources.
+    side = _BLOCK if images[0, 0].size >= (5 * _BLOCK) ** 2 else 3
+    blocks = blocks_of(images, side)
     pixels = blocks.reshape(*blocks.shape[:3], -1)
     # A flat block is padding, and one with a hole may be all but gone: neither tells of the sky.
     means = np.where(pixels[..., 0] == pixels[..., -1], np.nan, pixels.mean(3))
@@ -61,7 +63,7 @@ def measure_background(images: np.ndarray) -> Background:
     noise = pixel_noise * (1 + 2 * correlated * (first + second.clip(0, first)))
 
     # Sources only add light, so the faintest quarter is sky, less a known share of its noise.
-    level = _quantile(means, 0.25) + _QUARTILE * noise / _BLOCK
+    level = _quantile(means, 0.25) + _QUARTILE * noise / side
     enough = np.isfinite(means).sum(2)[..., None, None] >= 4
     if not enough.all():
         level = np.where(enough, level, _quantile(images, 0.25) + _QUARTILE * pixel_noise)

@@ -149,7 +149,7 @@ def _kernel(x: Tensor, y: Tensor, noise: Tensor, reach: int) -> Tensor:
     cross, known = (y * x.conj() * weights).sum(0), (power * weights).sum(0)
     # Where the pairs have little signal, the transfer follows the Gaussian that fits the rest.
     frequency = torch.fft.fftfreq(sides[0])[:, None].hypot(torch.fft.rfftfreq(sides[1]))
-    widths = torch.linspace(0, reach / 2, 40, dtype=x.dtype)[:, None, None, None]
+    widths = torch.linspace(0, reach / 2, 40)[:, None, None, None]
     gaussians = torch.exp(-2 * (torch.pi * widths * frequency) ** 2)
     overlaps, norms = ((v * gaussians).sum((2, 3)) for v in (cross.real, known * gaussians))
     best = (overlaps**2 / norms).nan_to_num().argmax(0)

@@ -14,7 +14,8 @@ from sddm_fast.survey.operator import kernel_between, kernel_reach
 from sddm_fast.survey.psf import Moffat
 from sddm_fast.survey.stars import find_candidates, measure_seeing
 
-_NARROW = 0.85  # too wide a kernel rings, and too narrow a one only sharpens less
+# Too wide a kernel rings, and too narrow a one only sharpens less: most so with no stars to go by.
+_NARROW, _NARROWER = 0.85, 0.6
 _UNKNOWN = 3.0  # a model's own FWHM in pixels, where it stores none
 
 
@@ -34,20 +35,23 @@ class Optics:
 
     ratio: float  # of the source's pixel size to the result's
     own: np.ndarray  # the model's FWHM in each band, in its own pixels
-    usual: np.ndarray | None  # the source's, if its stars can be compared with the model's
-    fitted: Tensor | None  # the kernel of the training pairs
+    usual: np.ndarray  # the source's, in its pixels
+    stars: bool  # whether the source's stars can be compared with the model's
+    fitted: Tensor | None = None  # the kernel of the training pairs
 
     @classmethod
     def of(cls, record: Instrument, places: list[int], ratio: float) -> "Optics":
         """For the model's bands at these places."""
-        own = np.array(record.seeing)[places] if record.seeing else np.full(len(places), _UNKNOWN)
+        stars = bool(record.seeing)
+        own = np.array(record.seeing)[places] if stars else np.full(len(places), _UNKNOWN)
+        # Surveys sample their seeing much alike, but coarse ones less finely.
+        usual = (_NARROW if stars else _NARROWER) * own * min(1, 2 / ratio) ** 0.5
         if not record.kernel:
-            # Surveys sample their seeing much alike, but coarse ones less finely.
-            return cls(ratio, own, _NARROW * own * min(1, 2 / ratio) ** 0.5, None)
+            return cls(ratio, own, usual, stars)
         fitted = torch.tensor(record.kernel)[places]
         fitted = F.pad(fitted, [kernel_reach(ratio) - fitted.shape[-1] // 2] * 4)
-        usual = np.array(record.source_seeing)[places] if record.source_seeing else None
-        return cls(ratio, own, usual if record.seeing else None, fitted)
+        usual = np.array(record.source_seeing)[places] if record.source_seeing else usual
+        return cls(ratio, own, usual, stars, fitted)
 
 
 def _kernel(
@@ -59,21 +63,19 @@ def _kernel(
         # A noisy picture of a PSF loses its wings, which would widen the kernel.
         own = own._replace(beta=np.minimum(own.beta, source.beta))
         return kernel_between(source, own, optics.ratio)
-    if optics.usual is None:
-        assert optics.fitted is not None
-        return optics.fitted
-    if optics.fitted is not None and target is None:
-        kernel = optics.fitted
-    else:
+    kernel = optics.fitted
+    if kernel is None or target is not None:
         kernel = kernel_between(Moffat(optics.usual), own, optics.ratio)
+    if not optics.stars and target is None:
+        return kernel
     found = find_candidates(significance, float(optics.usual.mean()))
     seeing = measure_seeing(found, len(significance), optics.usual)
     starry = np.isfinite(seeing[:, 0])
     if not starry.any():
         return kernel
-    kernel = kernel.repeat(len(seeing), 1, 1, 1)
-    kernel[starry] = kernel_between(Moffat(seeing[starry]), own, optics.ratio)
-    return kernel
+    with_stars = Moffat(np.where(starry[:, None], seeing, optics.usual))
+    measured = kernel_between(with_stars, own, optics.ratio)
+    return measured.where(torch.from_numpy(starry).view(-1, 1, 1, 1), kernel)
 
 
 def observe(

@@ -52,7 +52,7 @@ class OnInstrument(Plain):
                 telescope.seeing_in_pixels(f"{side}seeing", seeing, scale and scale / ratio, bands)
 
     def defaults(self) -> dict[str, Any]:
-        return super().defaults() | {"spacing": 1.5 if self.paired else 1.0}
+        return super().defaults() | {"spacing": 1.5}
 
     def choose_timesteps(self) -> list[int]:
         """Even in the angle between signal and noise, which is a cosine schedule's time."""
