@@ -50,7 +50,5 @@ for number, position in enumerate(positions):
     found = Table.read(out / "sharp" / "catalogue" / f"{number}.csv")
     if len(found):
         row = found[position.separation(SkyCoord(found["ra"], found["dec"], unit="deg")).argmin()]
-        print(
-            f"{number}: r flux {row['flux_r']:.1f} +- {row['flux_r_scatter']:.1f}, radius "
-            f"{row['radius']:.2f} +- {row['radius_scatter']:.2f} arcsec, in {row['share']:.0%} of draws"
-        )
+        flux, radius = (f"{row[n]:.2f} +- {row[n + '_scatter']:.2f}" for n in ("flux_r", "radius"))
+        print(f"{number}: r flux {flux}, radius {radius} arcsec, in {row['share']:.0%} of draws")

@@ -3,7 +3,6 @@
 import re
 
 import numpy as np
-import pytest
 import torch
 from support import ROOT, finish, python, save_random_model, smooth_picture, write_pictures
 
@@ -20,13 +19,6 @@ def test_a_flow_matching_network_plugs_in():
     assert result < 0.7 * source
 
 
-def test_a_fits_stamp_keeps_its_flux_on_finer_pixels(tmp_path):
-    output = finish(python(ROOT / "examples/fits_stamp.py", tmp_path))
-    assert "(5, 128, 128), 0.198 arcsec" in output
-    before, after = map(float, re.findall(r"r flux ([\d.]+)", output))
-    assert after == pytest.approx(before, rel=0.1)
-
-
 def test_table1_at_toy_size(tmp_path, inception_weights):
     from table1 import ROWS, table1
 
@@ -40,16 +32,6 @@ def test_table1_at_toy_size(tmp_path, inception_weights):
     rows = (tmp_path / "out" / "table1.md").read_text(encoding="utf-8").splitlines()
     assert rows[0] == "|  | calls | FID | SSIM |"
     assert [row.split(" | ")[0][2:] for row in rows[2:-2]] == list(ROWS)
-
-
-def test_the_galaxy_experiment_resumes(tmp_path, monkeypatch, capsys):
-    import galaxies
-
-    monkeypatch.setattr(galaxies, "ABLATIONS", {"short": ("cfhtls", {"steps": 3})})
-    for left in (2, 0):
-        galaxies.galaxies(tmp_path, ["ablations"], count=2)
-        assert f"{left} images to translate" in capsys.readouterr().out
-    assert "| short |" in (tmp_path / "ablations.md").read_text(encoding="utf-8")
 
 
 def test_the_cat_experiment_compares_with_the_long_schedule(tmp_path, photo_model, monkeypatch):

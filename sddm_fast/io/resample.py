@@ -30,7 +30,7 @@ def area(distance: np.ndarray, width: float) -> np.ndarray:
 
     def covered(at: np.ndarray) -> np.ndarray:
         corners = [(a * b, at + (a * width + b * soft) / 2) for a in (1, -1) for b in (1, -1)]
-        return sum(sign * x.clip(0) ** 2 for sign, x in corners) / (2 * soft * width)
+        return np.sum([sign * x.clip(0) ** 2 for sign, x in corners], 0) / (2 * soft * width)
 
     return covered(distance + 0.5) - covered(distance - 0.5)
 

@@ -28,6 +28,7 @@ from sddm_fast.transfer import to_device
 
 _SPREAD = 0.25  # how far a clean estimate may be wrong at high noise, in the model's range
 _SQUEEZE = 0.46  # the sky's noise in the model's range, over its noise in softenings
+_LEAST_NOISE = 0.05  # in softenings, for a source that has none
 _START_BLUR = 1.0  # source pixels
 
 
@@ -70,7 +71,7 @@ class OnRecord(Manifold):
         self.zero, self.grain = to_device(zero[self.places], device), to_device(grain, device)
 
         self.groups, extra_skies = [], []
-        for images, seen in self._observations():
+        for images, seen in self._observations(_LEAST_NOISE * units[self.places].numpy()):
             sides = result_sides(model, settings, seen.light.shape[2:])
             light, noise, sky_noise = (
                 x / units[self.places] for x in (seen.light, seen.noise, seen.sky_noise)
@@ -84,7 +85,7 @@ class OnRecord(Manifold):
         self.to_source = to_device(units[self.places][nearest] * factors, device)
         self.usual_sky = to_device(usual_sky, device)
 
-    def _observations(self) -> Iterator[tuple[slice, Observation]]:
+    def _observations(self, least_noise: np.ndarray) -> Iterator[tuple[slice, Observation]]:
         c, s, originals = self.model.config, self.settings, self.batch.originals
         bands, ratio = len(self.places), self.optics.ratio
         sigmas = telescope.noise_maps(s.sigma, [(bands, *x.shape[1:]) for x in originals])
@@ -105,7 +106,10 @@ class OnRecord(Manifold):
             values = c.source.decode(torch.stack(list(originals[images])))[:, self.places].numpy()
             source = profile("", scale, images)
             target = profile("target_", scale and scale / ratio, images)
-            yield images, observe(values, np.stack(sigmas[images]), self.optics, source, target)
+            yield (
+                images,
+                observe(values, np.stack(sigmas[images]), least_noise, self.optics, source, target),
+            )
 
     def source(self) -> Tensor:
         """The batch's source on the usual sky: a paired model's condition, or a place to start."""

@@ -18,7 +18,7 @@ class Background(NamedTuple):
     noise: np.ndarray
 
 
-def _quantile(x: np.ndarray, share: float) -> np.ndarray:
+def quantile(x: np.ndarray, share: float) -> np.ndarray:
     """Of each band's finite values, or 0. Sorting is many times faster than NumPy's nanquantile."""
     ordered = np.sort(x.reshape(*x.shape[:2], -1), axis=2)  # NaNs go last
     if not ordered.shape[2]:
@@ -40,7 +40,7 @@ def _scatter(blocks: np.ndarray, lag: int) -> np.ndarray:
     """From a difference of four pixels in a square, which slopes and smooth light barely move."""
     rows = blocks[..., lag:, :] - blocks[..., :-lag, :]
     steps = np.abs(rows[..., lag:] - rows[..., :-lag])
-    return _quantile(np.where(steps > 0, steps, np.nan), 0.5) / (2 * _QUARTILE)
+    return quantile(np.where(steps > 0, steps, np.nan), 0.5) / (2 * _QUARTILE)
 
 
 def measure_background(images: np.ndarray) -> Background:
@@ -63,8 +63,8 @@ def measure_background(images: np.ndarray) -> Background:
     noise = pixel_noise * (1 + 2 * correlated * (first + second.clip(0, first)))
 
     # Sources only add light, so the faintest quarter is sky, less a known share of its noise.
-    level = _quantile(means, 0.25) + _QUARTILE * noise / side
+    level = quantile(means, 0.25) + _QUARTILE * noise / side
     enough = np.isfinite(means).sum(2)[..., None, None] >= 4
     if not enough.all():
-        level = np.where(enough, level, _quantile(images, 0.25) + _QUARTILE * pixel_noise)
+        level = np.where(enough, level, quantile(images, 0.25) + _QUARTILE * pixel_noise)
     return Background(*(x.astype(np.float32) for x in (level, pixel_noise, noise)))

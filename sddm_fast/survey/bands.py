@@ -107,7 +107,7 @@ def check_bands(name: str, domain: Domain, places: Sequence[int], image: np.ndar
         clues.append((light[0], np.array(record.colours)[places], covariance))
 
     orders = np.array(_orders(count))
-    misfits, pull, stiffness = 0, 0, 0
+    misfits, pull, stiffness = np.zeros(len(orders)), np.zeros(count), np.zeros(count)
     for seen, usual, covariance in clues:
         precision = np.linalg.inv(covariance + 1e4)  # what all bands share is free
         errors = seen[orders] - usual

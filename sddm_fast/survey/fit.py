@@ -84,9 +84,9 @@ def _with_blur(
     y, x = (
         torch.stack([one[:, :rows, :columns] for one in side]).double()
         for side in (
-            [torch.tensor(fill_holes(source)[0]) for source in sources],
+            [_filled(source) for source in sources],
             [
-                resample(torch.tensor(fill_holes(target)[0]), source.shape[1:], area)
+                resample(_filled(target), source.shape[1:], area)
                 for target, source in zip(targets, sources, strict=True)
             ],
         )
@@ -130,6 +130,10 @@ def _with_blur(
         gain=_stored(gain.ravel() / ratio**2),
         target_sky=_stored(record.target_sky + shift),
     )
+
+
+def _filled(image: np.ndarray) -> Tensor:
+    return torch.from_numpy(fill_holes(image.copy())[0])
 
 
 def _slopes(x: np.ndarray, y: np.ndarray) -> np.ndarray:

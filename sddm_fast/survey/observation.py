@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sddm_fast.models.instrument import Instrument
-from sddm_fast.survey.background import measure_background
+from sddm_fast.survey.background import measure_background, quantile
 from sddm_fast.survey.operator import kernel_between, kernel_reach
 from sddm_fast.survey.psf import Moffat
 from sddm_fast.survey.stars import find_candidates, measure_seeing
@@ -81,6 +81,7 @@ def _kernel(
 def observe(
     images: np.ndarray,
     sigma: np.ndarray,
+    least_noise: np.ndarray,
     optics: Optics,
     source: Moffat | None,
     target: Moffat | None,
@@ -89,10 +90,12 @@ def observe(
     with_holes = np.where(np.isinf(sigma), np.nan, images)
     level, pixel_noise, sky_noise = measure_background(with_holes)
     light = images - level
-    # A noiseless image still has float32's rounding.
-    floor = 1e-6 * np.abs(light).max((2, 3), keepdims=True) + 1e-30
-    correlation = np.divide(sky_noise, pixel_noise, out=np.ones_like(level), where=pixel_noise > 0)
-    noise = np.maximum(np.where(sigma > 0, sigma * correlation, sky_noise), floor)
-    sky_noise = np.maximum(sky_noise, floor)
+    if (sigma > 0).any(where=np.isfinite(sigma)):
+        correlation = np.divide(sky_noise, pixel_noise, np.ones_like(level), where=pixel_noise > 0)
+        sigma = sigma * correlation
+        stated = quantile(np.where((sigma > 0) & np.isfinite(sigma), sigma, np.nan), 0.25)
+        sky_noise = np.where(stated > 0, stated, sky_noise)
+    sky_noise = np.maximum(sky_noise, least_noise)
+    noise = np.where(sigma > 0, np.maximum(sigma, least_noise), sky_noise)
     kernel = _kernel(optics, (with_holes - level) / sky_noise, source, target)
-    return Observation(*map(torch.from_numpy, (light, level, noise, sky_noise)), kernel)
+    return Observation._make([*map(torch.from_numpy, (light, level, noise, sky_noise)), kernel])

@@ -82,7 +82,8 @@ class Projection:
         """
         a, coarse = self.operator, self.operator.coarser(x)
         light = self.light if jitter is None else self.light + jitter * self.sky_noise
-        gain, missing = 1.0, self.trust * (light - a.convolve(coarse, a.blur))
+        gain = torch.ones_like(coarse)
+        missing = self.trust * (light - a.convolve(coarse, a.blur))
         for sigma in _HOLDS if last else _HOLDS[:1]:
             # Richardson and Lucy's step on a wider kernel: it adds exactly the missing flux.
             wide = self.widened[sigma]

@@ -37,8 +37,7 @@ class Moffat(NamedTuple):
             -1, *[1] * beta.ndim
         ) ** (2 / (beta - 1)).sqrt()
         shares = ((beta - 1) * precisions.log() - precisions).softmax(0)
-        total = sum(s * (-exponent / p).exp() for s, p in zip(shares, precisions, strict=True))
-        return (total + 1e-12).log()
+        return ((shares * (-exponent / precisions).exp()).sum(0) + 1e-12).log()
 
 
 class Fit(NamedTuple):

@@ -23,7 +23,7 @@ def test_resampling_is_torchs_bicubic_inside_and_keeps_the_mean(sides):
     found, wanted = resample(x, sides), F.interpolate(x, sides, mode="bicubic")
     middle = ..., slice(6, -6), sides[1] // 2
     assert torch.allclose(found[middle], wanted[middle], atol=1e-3)
-    assert resample(x, sides, area).mean() == pytest.approx(x.mean(), rel=1e-6)
+    assert resample(x, sides, area).mean().item() == pytest.approx(x.mean().item(), rel=1e-6)
 
 
 @pytest.mark.parametrize("fine", [40, 68, 80, 160])
@@ -92,8 +92,10 @@ def test_pairs_give_their_kernel_gain_and_seeings_in_any_units():
     assert record.seeing + record.source_seeing == pytest.approx((3.6, 3.6, 3.2, 3.2), rel=0.03)
     assert record.sky == pytest.approx((150e-10,) * 2, rel=0.005)
     assert record.target_noise == pytest.approx((0.2e-10,) * 2, rel=0.1, abs=0)
-    wanted = kernel_between(Moffat(np.array(3.2)), Moffat(np.array(3.6)), 1.6).numpy()
-    assert np.abs(np.array(record.kernel) - wanted).max() < 0.1 * wanted.max()
+    operator = Operator(torch.zeros(1, 2, 40, 40), (64, 64), torch.tensor(record.kernel))
+    found = operator(torch.tensor(1.6**2 * moffat((64, 64), 3.6)).float().expand(1, 2, -1, -1))
+    wanted = moffat((40, 40), 3.2)
+    assert np.abs(found.numpy() - wanted).max() < 0.03 * wanted.max()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ _PAIRED_STEPS, _UNPAIRED_STEPS = 25, 50
 
 
 class Plain(Method):
-    takes = ()
+    takes: tuple[str, ...] = ()
     takes_pairs = True
 
     @property
