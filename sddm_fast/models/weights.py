@@ -83,9 +83,9 @@ def build_unet(path: Path, config: UNetConfig, weights: Weights, rename: Rename 
             unet = UNet(config)
     except (ValueError, RuntimeError, ZeroDivisionError) as error:
         raise InputError(f"{path} describes no valid network: {first_line(error)}") from error
-    attending = [config.widths[level] for level in config.attention] + [
-        config.widths[-1]
-    ] * config.middle_attention
+    attending = [
+        width for level, width in enumerate(config.widths) if level in config.attention
+    ] + [config.widths[-1]] * config.middle_attention
     if any(width % (config.head_channels or config.heads) for width in attending):
         raise InputError(f"{path}: the attention heads do not divide the widths {attending}")
     state = {}
