@@ -12,8 +12,8 @@ namespace sddm::SDDM_TARGET {
 template <class S>
 class Convolution {
   static constexpr int N = S::kPoints, M = S::kOutputs;
-  static constexpr int64_t kMostShared = 132;
-  static constexpr int64_t kSlab = 64;  // input channels
+  static constexpr int64_t kMostShared = 132;  // tiles
+  static constexpr int64_t kSlab = 64;         // input channels
 
  public:
   Convolution(const ConvArgs& a, int64_t threads)
@@ -183,7 +183,7 @@ class Convolution {
     float* out = a.out + offset(image, top, left, 0) + c;
     const float* residual = a.residual ? a.residual + offset(image, top, left, zoom) + c : nullptr;
     const int64_t line = a.out_width * pitch, stride = product_stride;
-    Sums found;
+    Sums found{};
     const auto put = [&](int i, int64_t j, Vec value, int64_t lanes) SDDM_LAMBDA {
       value += bias;
       if (residual) {
@@ -197,7 +197,6 @@ class Convolution {
       if (i == 0 && j == 0) found.pivot = value;
       found.add(value);
     };
-    found.pivot = Vec{};
     if constexpr (N == 1) {
       for (int64_t j = 0; j < across; ++j) put(0, j, load(product + j * stride), lanes);
     } else {

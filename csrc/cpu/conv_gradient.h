@@ -34,7 +34,7 @@ class ConvolutionGradient {
         tiles(a, threads),
         channels(tiles.input.channels),
         panels(ceil_div(a.out_channels, kPanel)),
-        shared(a.out_channels >= 128 && panels % threads == 0 ||
+        shared((a.out_channels >= 128 && panels % threads == 0) ||
                channels * a.out_channels > 1 << 16),
         spans(shared ? 1 : threads),
         input_stride(tiles.stride(kChunk)),

@@ -1,4 +1,4 @@
-"""The U-Net's one kind of layer, and the one place where a backend enters the network."""
+"""The U-Net's one kind of layer. layer_cpu.py and layer_gpu.py hold its fused forms."""
 
 from collections.abc import Sequence
 

@@ -99,7 +99,7 @@ def attend(qkv: "Layer", out: "Layer", heads: int, merged: Derived, x: Tensor) -
     before, after = merged.of(parameters, "merged", _merged)  # type: ignore[arg-type]
     normal = activated([x], qkv.activation(None))
     mixed = attention(fused_conv([normal], UNCHANGED, before), normal, normal, heads)
-    return fused_conv([mixed], UNCHANGED, after, Residual(x), out.feeds_norm)
+    return fused_conv([mixed], UNCHANGED, after, Residual(x))
 
 
 def _merged(qkv: Tensor, qkv_bias: Tensor, out: Tensor, out_bias: Tensor) -> tuple[Filters, ...]:
@@ -118,7 +118,7 @@ def fuse_linear_layers(network: nn.Module) -> None:
     for module in network.modules():
         if isinstance(module, nn.Linear):
             filters = Filters(module.weight[..., None, None], PackedWeight(), module.bias)
-            module.forward = functools.partial(_linear, filters)  # type: ignore[method-assign,assignment]
+            module.forward = functools.partial(_linear, filters)  # type: ignore[method-assign]
 
 
 def _linear(filters: Filters, x: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ class Attention(nn.Module):
         self.heads = width // c.head_channels if c.head_channels else c.heads
         # Its output channels run over (q, k, v), then the heads, then a head's channels.
         self.qkv = Layer(width, 3 * width, 1, groups=c.groups, epsilon=c.epsilon)
-        self.out = Layer(width, width, 1, feeds_norm=c.groups > 0)
+        self.out = Layer(width, width, 1)
         self.merged = Derived()
 
     def forward(self, x: Tensor) -> Tensor:
