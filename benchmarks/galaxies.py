@@ -1,8 +1,11 @@
 """python benchmarks/galaxies.py OUT: the shipped models on simulated pairs of known truth."""
 
+import cProfile
 import csv
+import pstats
 from dataclasses import dataclass
 from pathlib import Path
+from time import process_time
 from typing import Annotated
 
 import numpy as np
@@ -19,6 +22,7 @@ from galaxy_scores import (
 )
 from trials import write_table
 
+from sddm_fast import load_model, translate
 from sddm_fast.command import application, option
 from sddm_fast.errors import InputError
 from sddm_fast.io.sheets import save_sheet
@@ -134,13 +138,40 @@ def draws(pairs: Pairs, samples: int = 20) -> None:
     write_table(pairs.folder / "draws.md", rows, f"{samples} draws of {pairs.count} pairs.")
 
 
-PARTS = {"defaults": (defaults, 200), "methods": (methods, 24), "draws": (draws, 40)}
+def time(pairs: Pairs) -> None:
+    """The share of a translation's CPU time that the manifold takes, with its measurements."""
+    rows, count = {}, pairs.count // 4 * 4
+    field = np.block([list(row) for row in np.split(pairs.sdss[:count], 4)])
+    for name, model in OURS.items():
+        rows[name] = {}
+        for label, images in (("stamps", pairs.sdss), ("one field", field)):
+            loaded, profile = load_model(model, "cpu"), cProfile.Profile(process_time)
+            translate(loaded, images)
+            profile.runcall(translate, loaded, images)
+            spent = {
+                function: times[3]
+                for (file, _, function), times in pstats.Stats(profile).stats.items()
+                if Path(file).parts[-2:] in (("methods", "instrument.py"), ("jobs", "front.py"))
+            }
+            share = (
+                sum(spent[part] for part in ("start", "corrected", "finish")) / spent["translate"]
+            )
+            rows[name][label] = f"{share:.0%}"
+    write_table(pairs.folder / "time.md", rows, f"The manifold's share, of {pairs.count} stamps.")
+
+
+PARTS = {
+    "defaults": (defaults, 200),
+    "methods": (methods, 24),
+    "draws": (draws, 40),
+    "time": (time, 32),
+}
 
 
 def galaxies(
     out: Path,
-    part: Annotated[list[str] | None, option("defaults, methods or draws; by default all.")] = None,
-    count: Annotated[int | None, typer.Option(min=2, help="Pairs; by default the part's.")] = None,
+    part: Annotated[list[str] | None, option("defaults, methods, draws or time; or all.")] = None,
+    count: Annotated[int | None, typer.Option(min=4, help="Pairs; by default the part's.")] = None,
     hard: Annotated[bool, option("Use the harder simulation.")] = False,
 ) -> None:
     """Score the shipped galaxy models, and other methods, against the truth."""

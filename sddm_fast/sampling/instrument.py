@@ -1,7 +1,6 @@
 """The instrument's manifold: every sharp image that the source could be a record of."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from sddm_fast import ops
 from sddm_fast.io.normalise import Stretch, asinh, sinh
+from sddm_fast.io.resample import resample
 from sddm_fast.models.denoiser import Denoiser
 from sddm_fast.models.instrument import Instrument
 from sddm_fast.models.levels import CLEAN, Level
@@ -21,9 +21,8 @@ from sddm_fast.sampling.manifolds import Manifold
 from sddm_fast.sampling.settings import Settings
 from sddm_fast.sampling.sources import result_sides, scale_of
 from sddm_fast.survey.bands import band_places, stand_in_factors, stand_ins
-from sddm_fast.survey.observation import Observation, Optics, observe
+from sddm_fast.survey.observation import Optics
 from sddm_fast.survey.projection import Projection
-from sddm_fast.survey.psf import Moffat
 from sddm_fast.transfer import to_device
 
 _SPREAD = 0.25  # how far a clean estimate may be wrong at high noise, in the model's range
@@ -38,83 +37,56 @@ class Group(NamedTuple):
     images: slice
     sides: tuple[int, int]  # of their results
     projection: Projection
+    sky: Tensor  # a mesh of what was taken off, in softenings
+
+
+def _per_band(values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32).view(-1, 1, 1)
 
 
 class OnRecord(Manifold):
-    """It holds clean estimates, with the sky where the model is used to it."""
+    """It holds clean estimates, whose sky is where the model is used to it.
+
+    Light is counted from that sky, in the softenings of the model's stretch.
+    """
 
     def __init__(self, batch: Batch, model: Denoiser, settings: Settings) -> None:
-        self.batch, self.model, self.settings = batch, model, settings
+        self.batch, self.model = batch, model
         c, device = model.config, batch.source.device
         assert isinstance(c.source, Stretch) and isinstance(c.target, Stretch)
         self.paired, record = c.condition_channels > 0, c.instrument or Instrument()
         # The observed bands, in the input's order, and which of them each of the model's follows.
-        self.places = band_places(c, settings.bands)
-        nearest = stand_ins(self.places, c.channels)
-        self.observed, self.followed = (
-            to_device(torch.tensor(indices), device) for indices in (self.places, nearest)
+        places = band_places(c, settings.bands)
+        nearest = stand_ins(places, c.channels)
+        self.whole = places == list(range(c.channels))
+        self.optics = Optics.of(record, places, scale_of(model, settings))
+
+        softening, offset = _per_band(c.target.softening), _per_band(c.target.offset)
+        units = (_per_band(telescope.gain_of(c)) * softening)[places]
+        usual_sky = _per_band(record.sky or c.source.offset)
+        zero = (_per_band(record.target_sky or c.target.offset) - offset) / softening
+        grain = _per_band(record.target_noise or np.divide(c.target.softening, 2)) / softening
+        to_source = units[nearest] * torch.from_numpy(stand_in_factors(c, places))
+        self.observed, self.followed, self.zero, self.grain, self.to_source, self.usual_sky = (
+            to_device(torch.as_tensor(x), device)
+            for x in (places, nearest, zero[places], grain, to_source, usual_sky)
         )
-        self.optics = Optics.of(record, self.places, scale_of(model, settings))
-        self.whole = self.places == list(range(c.channels))
 
-        def per_band(values: Any) -> Tensor:
-            return torch.tensor(values, dtype=torch.float32).view(-1, 1, 1)
-
-        # From here on light is in softenings, so that x = sinh(2 z) - zero.
-        softening = per_band(c.target.softening)
-        zero = (
-            per_band(record.target_sky or c.target.offset) - per_band(c.target.offset)
-        ) / softening
-        grain = per_band(record.target_noise) / softening if record.target_noise else zero * 0 + 0.5
-        units = per_band(telescope.gain_of(c)) * softening
-        usual_sky = per_band(record.sky or c.source.offset)
-        self.zero, self.grain = to_device(zero[self.places], device), to_device(grain, device)
-
-        self.groups, extra_skies = [], []
-        for images, seen in self._observations(_LEAST_NOISE * units[self.places].numpy()):
+        self.groups = []
+        least_noise = _LEAST_NOISE * units.numpy()
+        for images, seen in telescope.observations(
+            c, settings, batch.originals, self.optics, least_noise
+        ):
             sides = result_sides(model, settings, seen.light.shape[2:])
-            light, noise, sky_noise = (
-                x / units[self.places] for x in (seen.light, seen.noise, seen.sky_noise)
-            )
+            light, noise, sky_noise = (x / units for x in (seen.light, seen.noise, seen.sky_noise))
             scaled = seen._replace(light=light, noise=noise, sky_noise=sky_noise)
-            self.groups.append(Group(images, sides, Projection(scaled, sides, device)))
-            extra_skies.append(seen.sky - usual_sky[self.places])
-        extra = torch.cat(extra_skies)[:, nearest]
-        self.extra_sky = to_device(extra / units, device)
-        factors = torch.from_numpy(stand_in_factors(c, self.places))
-        self.to_source = to_device(units[self.places][nearest] * factors, device)
-        self.usual_sky = to_device(usual_sky, device)
-
-    def _observations(self, least_noise: np.ndarray) -> Iterator[tuple[slice, Observation]]:
-        c, s, originals = self.model.config, self.settings, self.batch.originals
-        bands, ratio = len(self.places), self.optics.ratio
-        sigmas = telescope.noise_maps(s.sigma, [(bands, *x.shape[1:]) for x in originals])
-        scale = telescope.source_pixel_scale(c, s)
-
-        def profile(side: str, scale: float | None, images: slice) -> Moffat | None:
-            seeing, psf = getattr(s, f"{side}seeing"), getattr(s, f"{side}psf")
-            if seeing is not None:
-                return Moffat(telescope.seeing_in_pixels(f"{side}seeing", seeing, scale, bands))
-            if psf is None:
-                return None
-            pictures = telescope.per_image(f"{side}psf", psf, len(originals), bands)
-            return telescope.profiles(f"{side}psf", pictures[images], images.start, bands)
-
-        for _, run in groupby(range(len(originals)), lambda index: originals[index].shape):
-            first, *_ = indices = list(run)
-            images = slice(first, indices[-1] + 1)
-            values = c.source.decode(torch.stack(list(originals[images])))[:, self.places].numpy()
-            source = profile("", scale, images)
-            target = profile("target_", scale and scale / ratio, images)
-            yield (
-                images,
-                observe(values, np.stack(sigmas[images]), least_noise, self.optics, source, target),
-            )
+            sky = to_device(((seen.sky - usual_sky[places]) / units)[:, nearest], device)
+            self.groups.append(Group(images, sides, Projection(scaled, sides, device), sky))
 
     def source(self) -> Tensor:
         """The batch's source on the usual sky: a paired model's condition, or a place to start."""
         parts = []
-        for _, _, projection in self.groups:
+        for _, _, projection, _ in self.groups:
             a, light = projection.operator, projection.light
             if not self.paired:
                 light = a.convolve(light, a.gaussian(_START_BLUR))
@@ -127,7 +99,7 @@ class OnRecord(Manifold):
     def restrict(self, x: Tensor, level: Level = CLEAN, t: int = 0, last: bool = True) -> Tensor:
         """x is the clean estimate made at `level`; at `CLEAN` only its fluxes move."""
         parts = []
-        for images, (height, width), projection in self.groups:
+        for images, (height, width), projection, _ in self.groups:
             part = x[images, :, :height, :width]
             z = before = part if self.whole else part.index_select(1, self.observed)
             if not self.paired and level.noise:
@@ -167,5 +139,6 @@ class OnRecord(Manifold):
             passed = of_x + (following.signal - of_x * here.signal) * wiener
             variance = passed.square() * variance + coefficients.sigma**2
         lost = (prior - variance).clamp(min=0).sqrt() / _SQUEEZE
-        light = self.batch.noise(0, SOURCE_STREAM).mul_(lost).add_(self.extra_sky)
+        sky = self._joined([resample(group.sky, group.sides) for group in self.groups])
+        light = self.batch.noise(0, SOURCE_STREAM).mul_(lost).add_(sky)
         return asinh(light.add_(sinh(2 * x))).div_(2)

@@ -1,20 +1,25 @@
 """The settings that describe a survey's images, per image and band and in pixels."""
 
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from sddm_fast.errors import ImageError, InputError
 from sddm_fast.io.normalise import Stretch
 from sddm_fast.models.config import Domain
 from sddm_fast.sampling.settings import Settings
+from sddm_fast.survey.bands import band_places
+from sddm_fast.survey.observation import Observation, Optics, observe
 from sddm_fast.survey.psf import Moffat, fit_psf_image
 
 _WIDEST = 40  # pixels: a wider seeing is in other units
 
 
-def per_image(name: str, given: Any, count: int, bands: int) -> list[np.ndarray]:
+def _per_image(name: str, given: Any, count: int, bands: int) -> list[np.ndarray]:
     """`count` arrays (1 or bands, H, W), from a list or an array. One may serve every image."""
     if not isinstance(given, list | tuple):
         given = (
@@ -34,7 +39,7 @@ def per_image(name: str, given: Any, count: int, bands: int) -> list[np.ndarray]
 
 def noise_maps(given: Any, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
     """One for each image, of its shape. NaN leaves the noise to be measured."""
-    maps = per_image("sigma", np.nan if given is None else given, len(shapes), shapes[0][0])
+    maps = _per_image("sigma", np.nan if given is None else given, len(shapes), shapes[0][0])
     for index, (one, shape) in enumerate(zip(maps, shapes, strict=True)):
         if one.shape[1:] not in (shape[1:], (1, 1)):
             raise ImageError(f"sigma is {one.shape[1:]}, but its image is {shape[1:]}", index)
@@ -61,7 +66,7 @@ def seeing_in_pixels(name: str, seeing: Any, scale: float | None, bands: int) ->
     return widths / scale
 
 
-def profiles(name: str, pictures: list[np.ndarray], first: int, bands: int) -> Moffat:
+def _profiles(name: str, pictures: list[np.ndarray], first: int, bands: int) -> Moffat:
     """(images, bands), for the images from `first` on. Equal pictures are fitted once."""
     fitted: dict[bytes, np.ndarray] = {}
     for index, picture in enumerate(pictures, first):
@@ -86,3 +91,30 @@ def gain_of(domain: Domain) -> np.ndarray:
     gain = np.divide(source.softening, target.softening)
     same = [u for u in (domain.scale**2, 1) if abs(np.log(np.median(gain) / u)) < 0.15]
     return np.full_like(gain, same[0]) if same else gain
+
+
+def observations(
+    domain: Domain, s: Settings, sources: Sequence[Tensor], optics: Optics, least_noise: np.ndarray
+) -> Iterator[tuple[slice, Observation]]:
+    """Of each run of sources of one size. They are on the host, in the model's range."""
+    places, scale = band_places(domain, s.bands), source_pixel_scale(domain, s)
+    sigmas = noise_maps(s.sigma, [(len(places), *x.shape[1:]) for x in sources])
+
+    def profile(side: str, scale: float | None, images: slice) -> Moffat | None:
+        seeing, psf = getattr(s, f"{side}seeing"), getattr(s, f"{side}psf")
+        if seeing is not None:
+            return Moffat(seeing_in_pixels(f"{side}seeing", seeing, scale, len(places)))
+        if psf is None:
+            return None
+        pictures = _per_image(f"{side}psf", psf, len(sources), len(places))
+        return _profiles(f"{side}psf", pictures[images], images.start, len(places))
+
+    for _, run in groupby(range(len(sources)), lambda index: sources[index].shape):
+        indices = list(run)
+        images = slice(indices[0], indices[-1] + 1)
+        values = domain.source.decode(torch.stack(list(sources[images])))[:, places].numpy()
+        psfs = (
+            profile("", scale, images),
+            profile("target_", scale and scale / optics.ratio, images),
+        )
+        yield images, observe(values, np.stack(sigmas[images]), least_noise, optics, *psfs)

@@ -6,6 +6,7 @@ import numpy as np
 
 _QUARTILE = 0.6745  # of a unit normal
 _BLOCK = 8
+_CELL = 64  # the least side over which a field's sky is taken as flat
 _MOST_BLOCKS = 512  # that the noise is measured on
 
 
@@ -68,3 +69,24 @@ def measure_background(images: np.ndarray) -> Background:
     if not enough.all():
         level = np.where(enough, level, quantile(images, 0.25) + _QUARTILE * pixel_noise)
     return Background(*(x.astype(np.float32) for x in (level, pixel_noise, noise)))
+
+
+def sky_mesh(images: np.ndarray, level: np.ndarray) -> np.ndarray:
+    """(N, C, rows, columns): how a field's sky varies about its `level`. A stamp's is flat."""
+    rows, columns = (n // _CELL if n >= 3 * _CELL else 1 for n in images.shape[2:])
+    if rows == columns == 1:
+        return level
+    height, width = images.shape[2] // rows, images.shape[3] // columns
+    tops, lefts = (
+        np.arange(n) * side // n for n, side in zip((rows, columns), images.shape[2:], strict=True)
+    )
+    strips = []
+    for top in tops:
+        cells = [images[..., top : top + height, left : left + width] for left in lefts]
+        own, noise, _ = np.reshape(
+            measure_background(np.concatenate(cells)), (3, columns, *level.shape)
+        )
+        strips.append(np.concatenate(np.where(noise > 0, own, level), 3))
+    # The median of neighbours passes over a cell that a galaxy fills, and keeps a slope.
+    mesh = np.pad(np.concatenate(strips, 2), [(0, 0), (0, 0), (1, 1), (1, 1)], "edge")
+    return np.median(np.lib.stride_tricks.sliding_window_view(mesh, (3, 3), (2, 3)), (4, 5))

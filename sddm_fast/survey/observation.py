@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sddm_fast.io.resample import resample
 from sddm_fast.models.instrument import Instrument
-from sddm_fast.survey.background import measure_background, quantile
+from sddm_fast.survey.background import measure_background, quantile, sky_mesh
 from sddm_fast.survey.operator import kernel_between, kernel_reach
 from sddm_fast.survey.psf import Moffat
 from sddm_fast.survey.stars import find_candidates, measure_seeing
@@ -20,10 +21,10 @@ _UNKNOWN = 3.0  # a model's own FWHM in pixels, where it stores none
 
 
 class Observation(NamedTuple):
-    """Each broadcasts to (N, C, h, w), but for the kernel."""
+    """Each broadcasts to (N, C, h, w), but for the sky and the kernel."""
 
     light: Tensor  # less the sky
-    sky: Tensor
+    sky: Tensor  # on a coarse mesh over the same footprint
     noise: Tensor  # as if it were white; infinite in a hole
     sky_noise: Tensor
     kernel: Tensor
@@ -89,13 +90,17 @@ def observe(
     """`images` are finite. `sigma` is infinite in their holes, and NaN where it is not known."""
     with_holes = np.where(np.isinf(sigma), np.nan, images)
     level, pixel_noise, sky_noise = measure_background(with_holes)
+    mesh = sky_mesh(with_holes, level)
+    level = resample(torch.from_numpy(mesh), images.shape[2:]).numpy()
     light = images - level
     if (sigma > 0).any(where=np.isfinite(sigma)):
-        correlation = np.divide(sky_noise, pixel_noise, np.ones_like(level), where=pixel_noise > 0)
+        correlation = np.divide(
+            sky_noise, pixel_noise, np.ones_like(sky_noise), where=pixel_noise > 0
+        )
         sigma = sigma * correlation
         stated = quantile(np.where((sigma > 0) & np.isfinite(sigma), sigma, np.nan), 0.25)
         sky_noise = np.where(stated > 0, stated, sky_noise)
     sky_noise = np.maximum(sky_noise, least_noise)
     noise = np.where(sigma > 0, np.maximum(sigma, least_noise), sky_noise)
     kernel = _kernel(optics, (with_holes - level) / sky_noise, source, target)
-    return Observation._make([*map(torch.from_numpy, (light, level, noise, sky_noise)), kernel])
+    return Observation._make([*map(torch.from_numpy, (light, mesh, noise, sky_noise)), kernel])

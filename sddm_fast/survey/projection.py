@@ -19,8 +19,8 @@ _ROUNDS, _SLOWEST = 3, 0.1  # of Chebyshev's iteration, and the least eigenvalue
 # Flux is held over Gaussians of these widths in source pixels, where the light is this many times
 # their noise; what is left is spread over the last.
 _HOLDS, _SIGNIFICANT, _DIFFUSE = (2.0, 3.0), 8.0, 6.0
-_MOAT = 0.5
-_DAMPING, _BRIGHT = 0.01, 9.0
+_BRIGHT = 2.0  # smoothed light, in the sky's noise, from which the kernel's error outweighs that
+_DAMPING = 0.01  # the power of a transfer function below which it is not undone
 
 
 class Projection:
@@ -32,7 +32,7 @@ class Projection:
         self.ratio = math.sqrt(math.prod(sides) / math.prod(a.sides))
         size = seen.kernel.abs()
         self.bound = a.transfer(size * size.sum((-2, -1), keepdim=True))
-        self.widened = {sigma: a.blur * a.gaussian(sigma) for sigma in set(_HOLDS)}
+        self.widened = {sigma: a.blur * a.gaussian(sigma) for sigma in _HOLDS}
         self.diffuse = a.gaussian(_DIFFUSE)
         slack = _TOLERANCE * a.convolve(self.light, a.gaussian(0.7)).abs()
         # In units of the sky's noise, squares stay within float32 whatever the survey's units.
@@ -43,9 +43,11 @@ class Projection:
         """The source at another kernel's seeing. Only what stands above the noise changes."""
         a = self.operator
         power = a.blur.abs().square()
-        change = (a.transfer(kernel) * a.blur.conj() - power) / (power + _DAMPING)
+        change = (a.transfer(kernel) * a.blur.conj_physical() - power) / (power + _DAMPING)
         significance = (a.convolve(self.light, a.gaussian(1.5)) / self.sky_noise).square()
-        return self.light + a.convolve(self.light, change) * significance / (significance + _BRIGHT)
+        return self.light + a.convolve(self.light, change) * significance / (
+            significance + _BRIGHT**2
+        )
 
     def sharpening(self, x: Tensor, spread: float) -> Tensor:
         """The most likely change in asinh(x), which may be wrong by `spread` in each pixel.
@@ -62,7 +64,7 @@ class Projection:
         scaling = precision * share
         residual = residual * scaling
         middle, half = (1 + _SLOWEST) / 2, (1 - _SLOWEST) / 2
-        momentum, step, adjoint = half / middle, residual / middle, a.blur.conj()
+        momentum, step, adjoint = half / middle, residual / middle, a.blur.conj_physical()
         total = back = a.convolve(step, adjoint)
         for _ in range(_ROUNDS - 1):
             residual = residual - scaling * a.convolve(variance * back, a.blur) - share * step
@@ -90,12 +92,12 @@ class Projection:
             smooth = a.convolve(coarse * gain, wide) / self.sky_noise
             floor = _SIGNIFICANT**2 / (4 * math.pi * sigma**2)
             share = missing / self.sky_noise * smooth / (smooth.square() + floor)
-            gain = gain * (1 + a.convolve(share, wide.conj())).clamp(0.3, 3)
+            gain = gain * (1 + a.convolve(share, wide.conj_physical())).clamp(0.3, 3)
             if last:
                 missing = self.trust * (light - a.convolve(coarse * gain, a.blur))
         x = a.finer(gain).mul_(x)
         if not last:
             return x
         # Near a bright source what is missing is the kernel's error, and would dig a moat.
-        faint = 1 / (1 + (_MOAT * smooth).square())
+        faint = 1 / (1 + (smooth / _BRIGHT).square())
         return x.add_(a.finer(a.convolve(faint * missing, self.diffuse)))

@@ -82,6 +82,12 @@ def test_holes_and_pixels_of_huge_sigma_do_not_count():
     assert totals(result) == pytest.approx(totals(spoilt), rel=0.04)
 
 
+def test_a_fields_sloping_sky_stays_as_quiet_as_a_flat_one():
+    slope = np.float32(np.linspace(0, 4, 320) * SDSS_NOISE)
+    result = run(PAIRED, sdss_stamp(galaxy((24, 320))) + slope) - slope.repeat(2, 2) / 4
+    assert (result[:, :, 420:560].std((1, 2), keepdims=True) < 1.3 * SDSS_NOISE / 20).all()
+
+
 def test_tiles_change_nothing():
     field = sdss_stamp(galaxy((40, 200), 900))
     assert np.allclose(run(PAIRED, field, tile=192), run(PAIRED, field), rtol=1e-3, atol=1e-4)
