@@ -29,6 +29,8 @@ def hasten_interpreter():
         ours = function.__module__.startswith("sddm_fast")
         if ours not in patched:
             patched[ours] = patch(function)
+            # Triton 3.6 reads a loop's bound in a way that NumPy 2.4 refuses.
+            interpreter.tl.tensor.__index__ = lambda scalar: scalar.handle.data.item()
         return patched[ours]
 
     def launch_afresh(*arguments, **options):

@@ -23,7 +23,7 @@ def runs(x: Tensor) -> tuple[Runs, int]:
     pixels, wide = x.shape[2] * x.shape[3], 16 // x.itemsize
     vector = 1 if pixels % wide else wide
     programs = x.shape[0] * x.shape[1] * triton.cdiv(pixels, RUN.value)
-    return Runs(*run_time(pixels // vector), tl.constexpr(vector)), programs
+    return Runs(run_time(pixels // vector)[0], tl.constexpr(vector)), programs
 
 
 @triton.jit
