@@ -11,7 +11,7 @@ from sddm_fast.command import application, option
 from sddm_fast.io.images import ReadOptions
 from sddm_fast.io.terminal import say
 from sddm_fast.metrics.evaluation import Evaluation
-from sddm_fast.models.loading import find_device
+from sddm_fast.models.hardware import find_device
 
 EGSDE_ENERGIES = ["realism", "faithfulness"]
 # Steps are counted over all of T, as the papers do; SDEdit and EGSDE take the lower half of them.

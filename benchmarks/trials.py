@@ -10,8 +10,8 @@ import numpy as np
 from sddm_fast.errors import InputError
 from sddm_fast.io.atomic import read_json, replacing, write_json
 from sddm_fast.io.collection import Collection
-from sddm_fast.io.find import RECORD, REPORT
 from sddm_fast.io.images import ReadOptions
+from sddm_fast.io.own import RECORD, REPORT
 from sddm_fast.io.terminal import say
 from sddm_fast.jobs.job import Job
 from sddm_fast.jobs.run import run_job
@@ -22,11 +22,15 @@ from sddm_fast.training.trainer import Trainer
 Scores = dict[str, Score]
 
 
+def slug(name: str) -> str:
+    return re.sub(r"[^\w.]+", "-", name).strip("-")
+
+
 def translated(
     out: Path, name: str, source: Path, model: str, settings: Mapping[str, Any], **job: Any
 ) -> Path:
     """The folder of one setting's results."""
-    folder = out / re.sub(r"[^\w.]+", "-", name).strip("-")
+    folder = out / slug(name)
     say(f"{name}:")
     if failures := run_job(Job([source], model, folder, dict(settings), **job)):
         raise InputError(failures[0])

@@ -34,16 +34,25 @@ def test_table1_at_toy_size(tmp_path, inception_weights):
     assert [row.split(" | ")[0][2:] for row in rows[2:-2]] == list(ROWS)
 
 
-def test_the_cat_experiment_compares_with_the_long_schedule(tmp_path, photo_model, monkeypatch):
-    import cat_to_dog
+def test_the_photo_experiment_at_toy_size(tmp_path, photo_model, monkeypatch):
+    import judges
+    import photos
 
-    for name in ("train_cat", "train_dog", "test_dog"):
-        np.savez(tmp_path / name, images=[np.array(smooth_picture(i)) for i in range(4)])
+    from sddm_fast.sampling import examples
 
-    def pooled(images):
-        return torch.nn.functional.avg_pool2d(torch.tensor(np.array(images)), 8).flatten(1).numpy()
+    for index, name in enumerate(["train_cat", "train_dog", "test_cat", "test_dog"]):
+        pictures = [smooth_picture(4 * index + n) for n in range(4)]
+        np.savez(tmp_path / name, images=[np.array(picture) for picture in pictures])
 
-    monkeypatch.setattr(cat_to_dog.Study, "network", staticmethod(pooled))
-    cat_to_dog.cat_to_dog(tmp_path, tmp_path / "out", ["search"], 3, 3, str(photo_model), 1)
-    table = (tmp_path / "out" / "search.md").read_text(encoding="utf-8")
-    assert "| 104 |" in table and "change in KD" in table and "nan" not in table
+    def pooled(x):
+        return torch.nn.functional.adaptive_avg_pool2d(x, 2).flatten(1)
+
+    monkeypatch.setattr(judges.Judges, "_embedded", lambda self, name, x: pooled(x))
+    monkeypatch.setattr(examples, "_network", lambda hardware: pooled)
+    monkeypatch.setattr(examples, "cache_folder", lambda: tmp_path)
+    for name in ("REAL", "EXAMPLES", "JUDGED"):
+        monkeypatch.setattr(photos, name, slice(4))
+    photos.photos(tmp_path, tmp_path / "out", ["parts", "cats"], 3, str(photo_model))
+    parts, cats = ((tmp_path / "out" / f"{n}.md").read_text("utf-8") for n in ("parts", "cats"))
+    assert "| SDDM | 6 |" in parts and "change in KD" in parts and "| toward alone |" in cats
+    assert "nan" not in parts + cats

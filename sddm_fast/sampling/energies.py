@@ -1,6 +1,7 @@
 """Energies, each as a pull: (x, the source at x's noise level, that level) → minus its gradient."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ def by_autograd(energy: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return -torch.autograd.grad(value.sum(), x)[0]
 
 
-def _feature(settings: Settings, batch: Batch, grid: tuple[int, int]) -> Pull:
+def _feature(settings: Settings, batch: Batch, grid: tuple[int, int], on_clean: bool) -> Pull:
     given, source = settings.filters, batch.source
     if isinstance(given, str | Path):
         given = read_filters(Path(given))
@@ -68,15 +69,20 @@ def _feature(settings: Settings, batch: Batch, grid: tuple[int, int]) -> Pull:
     bias = None if bias is None else to_device(bias.float(), source.device)
     backend = backends.beside(batch.backend)
     moments = ops.feature_moments(source, filters, bias, grid, backend)
-    return lambda x, *_: ops.feature_pull(x, filters, bias, *moments, backend)
+
+    def pull(x: Tensor, _: Tensor, level: Level) -> Tensor:
+        x = x / level.signal if on_clean else x
+        return ops.feature_pull(x, filters, bias, *moments, backend)
+
+    return pull
 
 
-def _faithfulness(settings: Settings, batch: Batch, grid: tuple[int, int]) -> Pull:
+def _faithfulness(settings: Settings, batch: Batch) -> Pull:
     lowpass = LowPass(batch.source, settings.lowpass)
     return lambda x, noised, _: by_autograd(lambda x: lowpass(x - noised).square(), x)
 
 
-def _realism(settings: Settings, batch: Batch, grid: tuple[int, int]) -> Pull:
+def _realism(settings: Settings, batch: Batch) -> Pull:
     extractor = as_extractor(settings.extractor, batch.source.device, batch.backend)
     features = batch.held.enter_context(extractor.extracting(batch.hardware, batch.precision))
 
@@ -97,9 +103,16 @@ class Moment(NamedTuple):
 
 
 def make_pulls(
-    settings: Settings, batch: Batch, model: Denoiser, grid: tuple[int, int] = (1, 1)
+    settings: Settings,
+    batch: Batch,
+    model: Denoiser,
+    grid: tuple[int, int] = (1, 1),
+    on_clean: bool = False,
 ) -> list[Pull]:
-    builtin = {"feature": _feature, "faithfulness": _faithfulness, "realism": _realism}
+    """`on_clean` says that x will be a clean estimate, faded to the level."""
+    feature = partial(_feature, grid=grid, on_clean=on_clean)
+    builtin: dict[str, Callable[[Settings, Batch], Pull]]
+    builtin = {"feature": feature, "faithfulness": _faithfulness, "realism": _realism}
 
     def custom(energy: Callable) -> Pull:
         def pull(x: Tensor, _: Tensor, level: Level) -> Tensor:
@@ -109,6 +122,6 @@ def make_pulls(
         return pull
 
     return [
-        builtin[energy](settings, batch, grid) if isinstance(energy, str) else custom(energy)
+        builtin[energy](settings, batch) if isinstance(energy, str) else custom(energy)
         for energy in settings.energies or ()
     ]

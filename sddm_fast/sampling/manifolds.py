@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sddm_fast import ops
@@ -134,17 +135,22 @@ class LowFrequencies(Guiding):
 
 
 class Masked(Manifold):
-    """Every image that is the source outside the mask."""
+    """Every clean image that is the source outside the mask."""
 
-    def __init__(self, batch: Batch, mask: Tensor) -> None:
-        self.batch, self.mask = batch, mask
+    def __init__(self, source: Tensor, mask: Tensor, margin: int) -> None:
+        self.source, self.mask, self.margin = source, mask, margin
+
+    def _nearby(self, x: Tensor) -> Tensor:
+        width, margin = 2 * self.margin + 1, self.margin
+        x = F.avg_pool2d(x, (width, 1), 1, (margin, 0), count_include_pad=False)
+        return F.avg_pool2d(x, (1, width), 1, (0, margin), count_include_pad=False)
 
     def restrict(self, x: Tensor, level: Level = CLEAN, t: int = 0) -> Tensor:
-        batch = self.batch
-        outside = (
-            batch.noised(level, batch.noise(t, SOURCE_STREAM)) if level.noise else batch.source
-        )
-        return outside.lerp(x, self.mask)
+        """What is undone outside is undone less and less over the margin, so it leaves no seam."""
+        change, outside = x - self.source, 1 - self.mask
+        at_edge = self.margin / (2 * self.margin + 1)
+        undone = self._nearby(change * outside) / self._nearby(outside).clamp(min=at_edge)
+        return self.source + self.mask * (change - undone * (self.mask > 0.999))
 
     def tangent(self, x: Tensor, v: Tensor) -> Tensor:
         return v * self.mask

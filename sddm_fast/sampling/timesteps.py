@@ -2,15 +2,11 @@
 
 import numpy as np
 
-from sddm_fast.errors import InputError
+_LAST_CALL = 1.4  # steps above timestep 0, where a call would change next to nothing
 
 
 def subsequence(start: int, t0: int, steps: int, spacing: float = 1.0) -> list[int]:
     """Falling timesteps that include start, t0 and 0, even in t^(1 / spacing) between those."""
-    if steps > start + 1:
-        raise InputError(
-            f"{steps} steps do not fit in the {start + 1} timesteps from the start down"
-        )
     power = 1 / spacing
     below = round((steps - 1) * (t0 / start) ** power)
     below = min(max(below, t0 > 0, steps - 1 - (start - t0)), t0, steps - 1 - (t0 < start))
@@ -22,6 +18,14 @@ def subsequence(start: int, t0: int, steps: int, spacing: float = 1.0) -> list[i
         return (spare + least).tolist()
 
     return (between(0, t0, below) + between(t0, start, steps - 1 - below)[1:])[::-1]
+
+
+def stopping_short(start: int, steps: int, spacing: float) -> list[int]:
+    """Falling timesteps from start, even in t^(1 / spacing), with no call spent on timestep 0."""
+    left = np.arange(steps)
+    ideal = np.rint(start * ((left + _LAST_CALL) / (steps - 1 + _LAST_CALL)) ** spacing).astype(int)
+    spare = np.maximum.accumulate(ideal - left).clip(0, start - left[-1])  # keeps them distinct
+    return (spare + left).tolist()[::-1]
 
 
 def evenly(total: int, steps: int, start: int) -> list[int]:

@@ -20,17 +20,37 @@ def last_guided(p):
 
 
 @pytest.mark.parametrize(
-    "side, t0, grid", [(32, 125, 8), (64, 230, 16), (128, 366, 16), (256, 500, 16), (512, 617, 16)]
+    "side, start, calls", [(32, 132, 6), (64, 238, 6), (128, 375, 8), (256, 508, 10)]
 )
-def test_defaults_follow_the_shorter_side(side, t0, grid):
+def test_defaults_follow_the_shorter_side(side, start, calls):
     p = plan((side, 2 * side))
-    assert abs(last_guided(p) - t0) <= 3
-    assert p.grid == (grid, 2 * grid)
+    assert abs(p.visits[0].t - start) <= 4 and len(p.visits) == calls
+    assert p.grid == (8, 16) and last_guided(p) == p.t0
+    assert (p.settings.order, plan(preset="paper").settings.order) == (2, 1)
 
 
-def test_the_default_at_32_px_is_cheap():
-    assert (len(plan().visits), len(plan((256, 256)).visits)) == (10, 18)
-    assert (plan().settings.order, plan(preset="paper").settings.order) == (2, 1)
+@pytest.mark.parametrize("method", ["sddm", "sdedit", "ilvr"])
+def test_above_its_own_size_the_defaults_follow_the_model(method):
+    own, large = (plan((n, n), Diffusion(size=32), method=method) for n in (32, 128))
+    assert [v.t for v in own.visits] == [v.t for v in large.visits]
+    assert large.settings.lowpass == 4 * own.settings.lowpass
+    assert method != "sddm" or large.grid == (32, 32)
+
+
+def test_no_size_takes_over_ten_calls():
+    assert len(plan((1024, 1024), Diffusion(size=1024), strength=1).visits) == 10
+
+
+def test_any_start_t0_and_steps_give_a_falling_guided_walk():
+    pick = random.Random(0)
+    for _ in range(300):
+        share = pick.choice([0, 0.001, 0.003, 0.03, 0.99, pick.random() * 0.99])
+        name = pick.choice(["t0", "start", "strength"])
+        given = {name: max(share, 0.002) if name == "start" else share}
+        p = plan(steps=pick.choice([None, 3, 20, 200]), spacing=pick.choice([None, 0.5]), **given)
+        times = [visit.t for visit in p.visits]
+        assert times == sorted(set(times), reverse=True) and times[-1] >= 0
+        assert last_guided(p) == p.t0
 
 
 def test_the_paper_preset():
@@ -58,7 +78,8 @@ def test_policies_and_a_lower_t0():
     never, always = plan(policy=1, steps=12), plan(policy=2, steps=12)
     assert len(never.visits) == 12
     assert len(always.visits) == 12 + sum(visit.guided for visit in never.visits)
-    assert plan(t0=0.05).visits[0].here == plan().visits[0].here
+    assert len(plan(refinements=2).visits) == 8 and len(plan(policy=3).visits) == 10
+    assert 30 < plan(t0=0.03).visits[0].t < 60
     assert plan(t0=0.6).visits[0].t > 600
 
 
@@ -85,7 +106,7 @@ def test_each_step_goes_to_the_next_entry(steps):
     "settings, words",
     [
         ({"steps": 2}, "steps"),
-        ({"steps": 900}, "do not fit"),
+        ({"steps": 1001}, "do not fit"),
         ({"eta": 1.5}, "eta"),
         ({"lambda1": 0}, "lambda1"),
         ({"grid": 32}, "grid"),
@@ -95,6 +116,10 @@ def test_each_step_goes_to_the_next_entry(steps):
         ({"variance": "learned"}, "no learned variance"),
         ({"method": "sdedit", "grid": 4}, "grid does not belong to sdedit"),
         ({"method": "sdedti"}, "method must be one of"),
+        ({"away": "cats"}, "away needs toward"),
+        ({"method": "sdedit", "toward": "dogs"}, "toward does not belong to sdedit"),
+        ({"preset": "paper", "strength": 0.2}, "paper's preset"),
+        ({"strength": 0.2, "t0": 0.1}, "one of the two"),
         ({"spacing": 1e-9}, "spacing"),
         ({"clip": (1, -1)}, "clip"),
         ({"stpes": 5}, "no setting called stpes"),

@@ -3,6 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_close, random_unet, relative_error
 
 from sddm_fast import InputError, load_model, ops, translate
@@ -29,12 +30,10 @@ def gaussian_eps(x, t):
 
 
 def sources(count=2, channels=3, sides=(16, 16)):
-    return torch.nn.functional.interpolate(
-        torch.rand(count, channels, 4, 4) * 1.6 - 0.8, sides, mode="bilinear"
-    )
+    return F.interpolate(torch.rand(count, channels, 4, 4) * 1.6 - 0.8, sides, mode="bilinear")
 
 
-def test_sddm_is_the_method_as_written():
+def test_the_paper_form_is_the_method_as_written():
     """The whole translation again, from the equations, in float64."""
     y, keys, grid = sources().double(), ops.philox_keys(0, range(2)), 2
     mean, std = ops.block_moments(y, grid)
@@ -70,7 +69,78 @@ def test_sddm_is_the_method_as_written():
         v = w * v0 + (1 - w) * v1
         x = {"guided": onto(m - v0 + v + noise, b), "refine": onto(x + v, a), "plain": m}[kind]
     settings = {"timesteps": [400, 300, 200], "t0": 0.2, "grid": grid, "refinements": 1, "order": 1}
+    settings |= {"preset": "paper", "variance": "small"}
     assert_close(translate(gaussian_eps, y, keys=range(2), **settings), x, 1e-4)
+
+
+@pytest.mark.parametrize("steered", [False, True])
+def test_the_default_is_the_method_as_written(steered):
+    """docs/method.md in float64, with nothing of the sampler's but its noise and its filters."""
+    y, keys, filters = sources().double(), ops.philox_keys(0, range(2)), filter_bank(3).double()
+
+    def smoothing_eps(x, t):
+        abar = ABAR[t].to(x).view(-1, 1, 1, 1)
+        return (1 - abar).sqrt() * (x - 0.6 * F.avg_pool2d(x, 3, 1, 1)) / (1 - 0.9 * abar)
+
+    def mean(x, side):
+        return F.interpolate(F.avg_pool2d(x, side), x.shape[2:])
+
+    def std(x, side):
+        return (mean((x - mean(x, side)) ** 2, side) * side**2 / (side**2 - 1) + 1e-5).sqrt()
+
+    def restricted(x, like, side):
+        return (x - mean(x, side)) / std(x, side) * std(like, side) + mean(like, side)
+
+    def tangent(v, side):
+        u = y - mean(y, side)
+        return v - mean(v, side) - u * mean(u * v, side) / mean(u * u, side)
+
+    def feature(x):
+        f, g = (F.conv2d(F.pad(z, (1,) * 4, "reflect"), filters).relu() for z in (x, y))
+        return (f - restricted(f, g, 2)).square().sum()
+
+    def stripes(x, *_):
+        return x.diff(dim=3).square().sum()
+
+    def norm(v):
+        return v.norm(dim=(2, 3), keepdim=True)
+
+    def moved(clean, energy, side):
+        v0, v1 = tangent(clean - y, side), tangent(-torch.func.grad(energy)(clean), side)
+        v1 = v1 * 2 * norm(v0) / norm(v1)
+        v = v1.lerp(v0, (((v1 - v0) * v1).sum((2, 3), True) / norm(v1 - v0) ** 2).clamp(0, 1))
+        return restricted(clean - v0 + 1.25 * v, y, side)
+
+    def smoothed(x):
+        for side in (8, 16):
+            x = F.interpolate(x, side, mode="bicubic", antialias=True)
+        return x
+
+    times, before = [200, 140, 90, 40, 10], None
+    x = ABAR[200].sqrt() * y + (1 - ABAR[200]).sqrt() * ops.philox_normal(keys, y.shape[1:], 0, 0)
+    for t, s in zip(times, [*times[1:], -1], strict=True):
+        a, b = ABAR[t], ABAR[s] if s >= 0 else torch.tensor(1.0)
+        clean = ((x - (1 - a).sqrt() * smoothing_eps(x, torch.tensor([t]))) / a.sqrt()).clamp(-1, 1)
+        if s >= 90 and steered:
+            clean = restricted(clean, y, 4)
+        elif s >= 90 or s < 0:
+            clean = clean + 0.45 * smoothed(moved(clean, feature, 4) - clean)
+        used = clean
+        if before and s >= 0:
+            stride = (b.logit() - a.logit()) / (a.logit() - before[0].logit())
+            used = clean + min(stride, 2) / 2 * (clean - before[1])
+        used, before = used.clamp(-1, 1), (a, clean)
+        if steered and t >= 90:
+            drift = (used - y).square().mean((1, 2, 3), True).sqrt()
+            used = used.lerp(
+                moved(used, stripes, 16), (0.38 * (1 / a - 1).sqrt() / drift).clamp(0, 3)
+            )
+        variance = (1 - b) / (1 - a) * (1 - a / b)
+        m = b.sqrt() * used + (1 - b - variance).sqrt() * (x - a.sqrt() * used) / (1 - a).sqrt()
+        x = m + variance.sqrt() * ops.philox_normal(keys, y.shape[1:], t)
+    energies = ["feature", stripes] if steered else None
+    found = translate(smoothing_eps, y, keys=range(2), timesteps=times, t0=0.09, energies=energies)
+    assert (found - x).abs().mean() < 1e-5  # rounding can tip a feature over its ReLU's kink
 
 
 def test_backend_and_batch_do_not_change_a_result(photo_model):
@@ -196,16 +266,11 @@ def test_own_energies_lower_themselves_and_combine_with_ours():
 
 def test_min_norm_never_opposes_the_score_and_the_sum_does():
     traces = {"min-norm": Trace(), "sum": Trace()}
-    rough = [lambda x, *_: -x.diff(dim=-1).square().sum()]
-    smoothing = lambda x, t: x - torch.nn.functional.avg_pool2d(x, 3, 1, 1)  # noqa: E731
+    back = [lambda x, source, level: (x - level.abar**0.5 * source).square().sum()]
+    smoothing = lambda x, t: x - F.avg_pool2d(x, 3, 1, 1)  # noqa: E731
     for combination, trace in traces.items():
         translate(
-            smoothing,
-            sources(),
-            energies=rough,
-            lambda1=200.0,
-            combination=combination,
-            trace=trace,
+            smoothing, sources(), energies=back, lambda1=5.0, combination=combination, trace=trace
         )
     assert traces["min-norm"].pni == 0 < traces["sum"].pni
 
@@ -261,7 +326,7 @@ def test_the_learned_variance_lies_between_the_other_two():
     y = sources()
     for value, fixed in [(-1, "small"), (1, "large")]:
         assert_close(
-            translate(with_variance(value), y, variance="learned"),
-            translate(gaussian_eps, y, variance=fixed, order=1),
+            translate(with_variance(value), y, variance="learned", steps=6),
+            translate(gaussian_eps, y, variance=fixed, order=1, steps=6),
             1e-4,
         )

@@ -21,6 +21,9 @@ _OPTIONAL: dict[str, Any] = {"manifold": "none", "policy": 1, "energies": ()} | 
     ("grid", "strength", "toward", "away", "seeing", "psf", "target_seeing", "target_psf", "sigma")
 )
 _STRIDE, _FEWEST_STEPS = 1 / 20, 6  # one step per this share of T, and no fewer than so many
+_SHORTER = 5  # how many times more steps a larger variance takes
+_LATENT_VARIANCE = 4  # over that of a photo's pixels
+USUAL_STRENGTH = 0.5  # gives the defaults
 
 
 class Method:
@@ -35,10 +38,12 @@ class Method:
         self.model, self.sides, self.settings = model, sides, settings
         self.paired, self.paper = model.config.condition_channels > 0, settings.preset == "paper"
         # A photo's content scales with its size. A survey's pixel scale is fixed, whatever the cut.
-        self.side = min(sides) if model.config.pictures else model.config.size
+        # Above its own size a model sees a part of the picture at a time, as it would a field.
+        own = model.config.size // model.codec.zoom
+        self.side = min(*sides, own) if model.config.pictures else own
         self.check()
         unset = {k: v for k, v in self.defaults().items() if getattr(settings, k) is None}
-        self.settings = replace(settings, **unset)
+        self.settings = replace(settings, **unset, lowpass=self.kept_pixels())
         self.clip: tuple[float, float] | None = self.settings.clip or None
         self.t0 = self.timestep(settings.t0) if settings.t0 is not None else self.default_t0()
         self.visits = self.plan(self.choose_timesteps())
@@ -53,7 +58,8 @@ class Method:
             if name in self.takes or value is None:
                 continue
             if nothing is None or (tuple(value) if name == "energies" else value) != nothing:
-                raise InputError(f"{name} does not belong to {s.method} with this model")
+                setup = "the paper's preset" if self.paper else "this model"
+                raise InputError(f"{name} does not belong to {s.method} with {setup}")
         if s.strength is not None and s.t0 is not None:
             raise InputError("strength sets t0: give one of the two")
         if s.variance == "learned" and not self.model.config.learned_variance:
@@ -61,14 +67,23 @@ class Method:
 
     def defaults(self) -> dict[str, Any]:
         # The second order restores the texture that long steps lose, as a larger variance does.
-        second_order = not self.paper and self.settings.variance in (None, "small")
+        second_order = not self.paper and not self.needs_short_steps()
         return {
             "eta": 1.0,
             "variance": "large" if self.paper else "small",
             "order": 2 if second_order else 1,
-            "spacing": 1.0,
+            "spacing": 2.0 if self.needs_short_steps() else 1.0,
             "clip": self.model.config.clip or False,
         }
+
+    def needs_short_steps(self) -> bool:
+        """Over a long step, a larger variance adds more noise than the next call expects."""
+        return self.settings.variance not in (None, "small")
+
+    def kept_pixels(self) -> int:
+        """By the low-pass filter, along the shorter side."""
+        enlarged = self.model.config.pictures and not self.paper
+        return round(self.settings.lowpass * (min(self.sides) / self.side if enlarged else 1))
 
     def timestep(self, share: float) -> int:
         return min(round(share * self.model.timesteps), self.model.timesteps - 1)
@@ -78,20 +93,23 @@ class Method:
 
     def usual_snr(self) -> float:
         """At T0. A small picture loses its content to noise sooner than a large one."""
-        return self.paper_snr * (256 / self.side) ** 2
+        snr = self.paper_snr * (256 / self.side) ** 2
+        if self.model.codec.zoom > 1:
+            snr /= _LATENT_VARIANCE
+        strength = self.settings.strength
+        return snr if strength is None else snr / max(strength / USUAL_STRENGTH, 1e-3) ** 3
 
     def default_t0(self) -> int:
-        if (strength := self.settings.strength) is not None:
-            return max(self.timestep_at(self.usual_snr() / max(2 * strength, 1e-3) ** 3), 2)
-        if self.paper:
+        if self.paper and self.settings.strength is None:
             return int(self.paper_t0 * self.model.timesteps)
-        return self.timestep_at(self.usual_snr())
+        return max(self.timestep_at(self.usual_snr()), 2)
 
     def default_start(self) -> int:
         return self.model.first_timestep()
 
     def default_steps(self, start: int) -> int:
-        return max(round(start / self.model.timesteps / _STRIDE), _FEWEST_STEPS)
+        steps = max(round(start / self.model.timesteps / _STRIDE), _FEWEST_STEPS)
+        return steps * (_SHORTER if self.needs_short_steps() else 1)
 
     def choose_timesteps(self) -> list[int]:
         s, total = self.settings, self.model.timesteps
@@ -109,8 +127,12 @@ class Method:
             )
         if self.paper and (s.start is None or s.steps is None):
             return evenly(total, s.steps or 100, start)
-        steps = s.steps or min(self.default_steps(start), start + 1)
-        return subsequence(start, self.t0, steps, s.spacing or 1.0)
+        if (s.steps or 0) > total:
+            raise InputError(f"{s.steps} steps do not fit in the model's {total} timesteps")
+        return self.walk(start, min(s.steps or self.default_steps(start), start + 1))
+
+    def walk(self, start: int, steps: int) -> list[int]:
+        return subsequence(start, self.t0, steps, self.settings.spacing or 1.0)
 
     def guides(self, s: int) -> bool:
         """Whether the step down to timestep s is a guided one."""
@@ -167,18 +189,26 @@ class Method:
         return self.plain_step(x, estimate, visit)
 
     def finish(self, x: Tensor) -> Tensor:
+        return self.clipped(x)
+
+    def clipped(self, x: Tensor) -> Tensor:
         return x.clamp(*self.clip) if self.clip else x
 
     def estimate(self, x: Tensor, visit: Visit) -> Estimate:
-        clean, variance = self.batch.denoise(x, visit.here)
+        clean, variance = self.denoised(x, visit)
         clean = self.corrected(clean, visit)
         clean = self.extrapolated(clean, visit) if self.settings.order == 2 else clean
         return Estimate(clean, variance if self.settings.variance == "learned" else None)
 
+    def denoised(self, x: Tensor, visit: Visit) -> Estimate:
+        return self.batch.denoise(x, visit.here)
+
     def corrected(self, clean: Tensor, visit: Visit) -> Tensor:
         """The network's estimate, held to what is known of the result."""
         mask = self.batch.mask
-        return clean if mask is None else Masked(self.batch, mask).restrict(clean)
+        if mask is None:
+            return clean
+        return Masked(self.batch.source, mask, max(self.side // 16, 1)).restrict(clean)
 
     def extrapolated(self, clean: Tensor, visit: Visit) -> Tensor:
         """The clean estimate carried to the step's middle: DPM-Solver++(2M), Lu et al. 2022."""

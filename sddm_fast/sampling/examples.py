@@ -1,0 +1,144 @@
+"""--toward and --away: an energy made of example pictures, through a pretrained network."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from huggingface_hub import constants
+from PIL import Image
+from torch import Tensor
+
+from sddm_fast.errors import InputError
+from sddm_fast.io.arrays import InMemory
+from sddm_fast.io.atomic import replacing
+from sddm_fast.io.collection import Collection, list_sources
+from sddm_fast.io.images import ReadOptions, Stack, stamp_of
+from sddm_fast.io.pictures import HeldPicture
+from sddm_fast.models import runner
+from sddm_fast.models.denoiser import Denoiser
+from sddm_fast.models.dinov2 import DINOV2, PATCH, load_dinov2
+from sddm_fast.models.hardware import Hardware
+from sddm_fast.sampling.batch import Batch
+from sddm_fast.sampling.settings import Settings
+from sddm_fast.transfer import to_device
+
+_PATCHES = 7  # along a picture's shorter side
+_MOST_PATCHES = 4 * _PATCHES  # along its longer one
+_MOST_EXAMPLES, _AT_ONCE = 1000, 32
+_CACHE_VERSION = 1
+_log = logging.getLogger("sddm_fast")
+_known: dict[str, np.ndarray] = {}
+
+
+def cache_folder() -> Path:
+    return Path(constants.HF_ASSETS_CACHE) / "sddm_fast"
+
+
+@functools.cache
+def _network(hardware: Hardware) -> Callable[[Tensor], Tensor]:
+    return load_dinov2(None, hardware.device, hardware.backend)
+
+
+def _features(network: Callable[[Tensor], Tensor], pictures: Tensor) -> Tensor:
+    """Unit vectors, for pictures from 0 to 1."""
+    sides = pictures.shape[2:]
+    size = [PATCH * min(round(_PATCHES * side / min(sides)), _MOST_PATCHES) for side in sides]
+    view = F.interpolate(pictures, size, mode="bicubic", antialias=size[0] < sides[0])
+    return F.normalize(network(view.clamp(0, 1)), dim=1)
+
+
+def _held(name: str, given: Any, options: ReadOptions) -> list[Stack]:
+    stacks: list[Stack] = []
+    for value in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(value, Image.Image):
+            stacks.append(HeldPicture(name, value, options))
+        elif isinstance(value, np.ndarray):
+            stacks.append(InMemory(name, value, options))
+        elif torch.is_tensor(value):  # in the model's range, as everywhere
+            pictures = (value.detach().cpu().float().clamp(-1, 1) + 1) / 2
+            stacks.append(InMemory(name, pictures.numpy(), options))
+        else:
+            raise InputError(f"{name} must be a folder or images, not {type(value).__name__}")
+    if not stacks:
+        raise InputError(f"{name} holds no examples")
+    return stacks
+
+
+def _stored(path: Path, options: ReadOptions) -> list[Stack]:
+    collection = Collection(path, options)
+    for fault in collection.faults.values():
+        _log.warning("an example is left out: %s", fault)
+    return collection.stacks
+
+
+def _pictures(stacks: Sequence[Stack]) -> Iterator[np.ndarray]:
+    """Those that can be read; of very many, an even choice."""
+    places = [(stack, index) for stack in stacks for index in range(stack.count)]
+    for stack, index in places[:: -(-len(places) // _MOST_EXAMPLES)]:
+        try:
+            picture = stack.read(index)
+            if len(picture) not in (1, 3) or not (picture.min() >= -0.5 and picture.max() <= 1.5):
+                raise InputError(f"{stack.label(index)} is not a grey or RGB picture")
+        except InputError as error:
+            _log.warning("an example is left out: %s", error)
+        else:
+            yield picture
+
+
+def _mean_feature(name: str, pictures: Iterator[np.ndarray], hardware: Hardware) -> np.ndarray:
+    found = []
+    with runner.running(_network(hardware), "float32") as network:
+        while some := list(islice(pictures, _AT_ONCE)):
+            rgb = torch.stack([torch.from_numpy(x).expand(3, -1, -1) for x in some])
+            found.append(_features(network, to_device(rgb, hardware.device)).cpu())
+    if not found:
+        raise InputError(f"none of the examples in {name} is a picture that can be read")
+    return torch.cat(found).mean(0).numpy()
+
+
+def mean_feature(name: str, given: Any, model: Denoiser, hardware: Hardware) -> np.ndarray:
+    """Of the examples at the model's own size. A folder's is kept on disk until it changes."""
+    options = ReadOptions(model.config.channels, True, model.config.size, crop=True)
+    digest = hashlib.sha256(repr((_CACHE_VERSION, DINOV2, _PATCHES, options)).encode())
+    if not isinstance(given, str | Path):
+        pictures = list(_pictures(_held(name, given, options)))
+        for picture in pictures:
+            digest.update(picture.data)
+        if (key := digest.hexdigest()) not in _known:
+            _known[key] = _mean_feature(name, iter(pictures), hardware)
+        return _known[key]
+
+    if not str(given):
+        raise InputError(f"{name} needs the name of a folder")
+    paths = [path for source in list_sources(Path(given))[0] for path in source.paths]
+    digest.update(repr(([path.resolve() for path in paths], stamp_of(paths))).encode())
+    if (key := digest.hexdigest()) not in _known:
+        kept = cache_folder() / f"{key}.npy"
+        try:
+            _known[key] = np.load(kept)
+        except (OSError, ValueError, EOFError):
+            _known[key] = _mean_feature(
+                str(given), _pictures(_stored(Path(given), options)), hardware
+            )
+            with suppress(OSError), replacing(kept) as temporary:  # a cache may be read-only
+                np.save(temporary, _known[key])
+    return _known[key]
+
+
+def likeness(settings: Settings, batch: Batch, model: Denoiser) -> Callable[[Tensor], Tensor]:
+    """How far each clean image lies along the line from the `away` examples to the others."""
+    hardware = batch.hardware
+    line = mean_feature("toward", settings.toward, model, hardware)
+    if settings.away is not None:
+        line = line - mean_feature("away", settings.away, model, hardware)
+    direction = to_device(torch.tensor(line), hardware.device)
+    network = batch.held.enter_context(runner.running(_network(hardware), batch.precision))
+    return lambda clean: _features(network, model.codec.decode(clean)) @ direction
