@@ -19,21 +19,25 @@ METHODS = [
 ]
 
 
+def spectrum(sides):
+    rows, columns = (torch.fft.fftfreq(side) ** 2 for side in sides)
+    return 0.0003 / (rows[:, None] + columns + 0.005) ** 2
+
+
 class Smooth(Denoiser):
-    """Exact for Gaussian pictures whose spectrum falls as a photo's does."""
+    """Exact for Gaussian pictures of that spectrum, such as `photos` makes."""
 
     config = Domain(size=32)
 
     def denoise(self, x, level, condition):
-        rows, columns = (torch.fft.fftfreq(side) ** 2 for side in x.shape[2:])
-        power = 0.0003 / (rows[:, None] + columns + 0.002) ** 2
+        power = spectrum(x.shape[2:])
         gain = level.signal * power / (level.abar * power + level.noise**2)
         return torch.fft.ifft2(torch.fft.fft2(x) * gain).real
 
 
 def photos(count=2, side=32):
-    coarse = torch.rand(count, 3, side // 5, side // 5) * 1.6 - 0.8
-    return F.interpolate(coarse, (side, side), mode="bilinear")
+    noise = torch.fft.fft2(torch.randn(count, 3, side, side))
+    return torch.fft.ifft2(noise * spectrum((side, side)).sqrt()).real.clamp(-1, 1)
 
 
 def similarity(a, b):
