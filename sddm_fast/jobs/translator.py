@@ -23,6 +23,7 @@ from sddm_fast.sampling.translate import plan_for
 from sddm_fast.sampling.values import translate_values
 
 _UNDER_AUTOGRAD = 4  # times the memory of a plain call
+_FEATURE_BYTES = 32e6  # what --toward's network keeps of a picture, whatever its size
 _MOST_BROKEN = 3  # results in a batch, after which the fault is taken to be the model's
 _MOST_HELD_VALUES = 2**28  # in a batch's draws
 
@@ -143,6 +144,8 @@ class Translator:
         """How many of the network's pixels a batch may hold."""
         extractor = self.settings.extractor
         memory = self.model.bytes_per_pixel
+        if self.settings.toward is not None:
+            memory = _UNDER_AUTOGRAD * memory + _FEATURE_BYTES / self.model.config.size**2
         memory += _UNDER_AUTOGRAD * extractor.bytes_per_pixel if extractor else 0
         held = _MOST_HELD_VALUES // (self.channels * self.handling.samples)
         return min(self.hardware.pixel_budget(memory), held) // self.model.codec.zoom**2
