@@ -38,7 +38,7 @@ def network(name: str, backend: str, device: torch.device, toy: bool) -> Model:
         return load_model("google/ddpm-cifar10-32", device, backend)
     unet, config = SEEDED[name]
     if toy:
-        unet, config = replace(unet, widths=(64,), blocks=1), replace(config, size=32)
+        unet, config = replace(unet, widths=(64,), blocks=1, attention=()), replace(config, size=32)
     torch.manual_seed(0)
     model = Model(UNet(unet), config, backend).to(device).eval().requires_grad_(False)
     # Peers get the layout that is fastest for them, too.
