@@ -63,8 +63,8 @@ ROWS = {
     "frame": Row(f"sample @frame {PAIRED}"),
     "mask-small": Row(f"sample @photo {HUB} --mask @mask.png", "photos('photo'), mask='mask.png'"),
     "mask-large": Row(
-        f"sample @jpegs {SMALL} --size 256 --mask @wide-mask.png",
-        "photos('jpegs'), size=256, mask='wide-mask.png'",
+        f"sample @jpegs {SMALL} --size 64 --mask @wide-mask.png",
+        "photos('jpegs'), size=64, mask='wide-mask.png'",
     ),
     "toward-small": Row(
         f"sample @photo {HUB} --toward @photos", "photos('photo'), toward='photos'"
