@@ -135,6 +135,8 @@ class Card(TorchDispatchMode):
             self.convolutions.append(args[0].dtype)
 
     def compute(self, op, args, kwargs):
+        if op is aten._conj.default:  # a lazy conjugate's flag would be lost in the wrapper
+            return args[0].conj_physical()
         if op.namespace != "sddm_fast":
             return op(*args, **kwargs)
         name, (backend, *args) = op._opname, args

@@ -6,12 +6,13 @@ import torch
 from fake_cuda import fake_cuda
 from networks import ADM_AFHQ
 from PIL import Image
-from support import cli, random_unet, relative_error, smooth_picture, write_pictures
+from support import ROOT, cli, random_unet, relative_error, smooth_picture, write_pictures
 from traffic import TARGET, count
 
 from sddm_fast import load_model, translate
 from sddm_fast.models import hardware
 from sddm_fast.models.model import Model
+from sddm_fast.sampling import examples
 
 A100, T4, GTX_1080 = (8, 0), (7, 5), (6, 1)
 LOOP = "advance"  # a method's one step
@@ -22,16 +23,22 @@ def photos(count=2, size=(16, 16)):
     return torch.from_numpy(stack).permute(0, 3, 1, 2) / 127.5 - 1
 
 
+def error(found, wanted):
+    """Holes must come back in the same places."""
+    assert np.array_equal(np.isnan(np.asarray(found)), np.isnan(np.asarray(wanted)))
+    return relative_error(*(np.nan_to_num(np.asarray(x)) for x in (found, wanted)))
+
+
 def assert_rehearses(make_model, images, tolerance=0.03, **settings):
     """It matches the CPU, with no wait in the loop. It needs nothing that MPS lacks."""
     wanted = translate(make_model("cpu"), images, **settings)
     with fake_cuda() as card:
         found = translate(make_model("cuda"), images, **settings)
     assert card.waits_inside(LOOP) == set()
-    assert card.convolutions and relative_error(found, wanted) < tolerance
+    assert card.convolutions and error(found, wanted) < tolerance
     with fake_cuda(apple=True):
         found = translate(make_model("cuda"), images, **settings)
-    assert relative_error(found, wanted) < 1e-3
+    assert error(found, wanted) < 1e-3
     return card
 
 
@@ -83,11 +90,29 @@ def test_the_realism_energy_has_mixed_precision(photo_model):
     assert card.convolutions.count(torch.float16) > 10 * card.convolutions.count(torch.float32)
 
 
-@pytest.mark.parametrize("name", ["sdss-to-cfhtls", "cfhtls"])
-def test_surveys_stay_in_float32(name):
+def test_toward(photo_model, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr("sddm_fast.models.dinov2.DINOV2", str(ROOT / "tests/released/dinov2"))
+    monkeypatch.setattr(examples, "_network", examples._network.__wrapped__)
+    given = {"toward": photos(3).flip(1), "away": -photos(2), "steps": 4}
+    card = assert_rehearses(lambda on: load_model(photo_model, on), photos(), 0.1, **given)
+    assert card.convolutions.count(torch.bfloat16) > 10 * card.convolutions.count(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "name, settings",
+    [
+        ("sdss-to-cfhtls", {}),
+        ("cfhtls", {"bands": "i,g", "seeing": 1.1}),
+        ("cfhtls", {"psf": np.outer(*[np.hanning(9)] * 2), "pixel_scale": 0.3}),
+    ],
+)
+def test_surveys_stay_in_float32(name, settings):
     stamps = np.random.default_rng(0).normal(0, 0.03, (1, 5, 12, 12)).astype(np.float32)
     stamps[..., 5:8, 5:8] += 1
-    card = assert_rehearses(lambda on: load_model(name, on), stamps, 1e-3, steps=4)
+    stamps[..., 0, 0] = np.nan
+    stamps = stamps[:, :2] if "bands" in settings else stamps
+    card = assert_rehearses(lambda on: load_model(name, on), stamps, 1e-3, steps=3, **settings)
     assert set(card.convolutions) == {torch.float32}
 
 
