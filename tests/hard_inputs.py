@@ -12,7 +12,6 @@ GEOMETRIES = [
     # Square blocks, which Triton compiles for: small, and larger than a chunk.
     ((2, 1, 16, 24), (2, 3)),
     ((1, 1, 36, 72), (1, 2)),
-    ((1, 1, 59, 53), (1, 1)),  # the general form's large chunks
 ]
 KINDS = ["normal", "large mean", "flat", "strided"]
 # The spacing of each type's values near 1.

@@ -140,7 +140,8 @@ def test_no_map_is_promoted_and_no_weight_cast_again(photo_model, capability, dt
 
 def test_sample_compiles_and_records_only_for_what_is_new(photo_model, tmp_path):
     """Twenty aspect ratios, and then one shape three times over."""
-    sizes = [(16, 16), (22, 16), (16, 28)] + [(16 + 3 * n, 16)[:: (-1) ** n] for n in range(5, 22)]
+    sizes = [(20, 16), (22, 16), (16, 28), (16, 16)]
+    sizes += [(16 + 3 * n, 16)[:: (-1) ** n] for n in range(6, 22)]
     for name, some in {"three": sizes[:3], "twenty": sizes, "alike": [(24, 16)] * 3}.items():
         (tmp_path / name).mkdir()
         for index, size in enumerate(some):

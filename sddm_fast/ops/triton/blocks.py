@@ -35,13 +35,14 @@ class Tiling(NamedTuple):
 def tiling(x: Tensor, rows: int, columns: int, most: int = _CHUNK) -> tuple[Tiling, int]:
     """Also the number of programs."""
     images, channels, height, width = x.shape
-    side = height // rows
-    if (height, width) == (rows * side, columns * side) and side % 4 == 0 and side <= most:
+    side, whole = height // rows, rows * columns == 1  # a whole plane has one form at any shape
+    square = (height, width) == (rows * side, columns * side) and not whole
+    if square and side % 4 == 0 and side <= most:
         wide = triton.next_power_of_2(side)
         chunk = min(wide * wide, most)
     else:
         side, wide = 0, 0
-        chunk = most if height * width > _LARGE_BLOCK * rows * columns else _SMALL_CHUNK
+        chunk = most if whole or height * width > _LARGE_BLOCK * rows * columns else _SMALL_CHUNK
     per_program = max(_TILE // chunk, 1)
     form = map(tl.constexpr, (side, wide, chunk, per_program))
     programs = images * channels * triton.cdiv(rows * columns, per_program)
