@@ -159,7 +159,7 @@ def fused_conv(
         sums = torch.empty((images, 2, channels), dtype=torch.float64, device="cpu")
         out.channel_sums = fields["out_sums"] = sums  # type: ignore[attr-defined]
     weight, cache, bias, resample, _, turned = filters
-    if cache is None or (images * height * width <= _SMALL_MAP and not cache.pays(weight)):
+    if cache is None or (images * height * width <= _SMALL_MAP and not cache.pays(weight, turned)):
         fields |= {"weight": plain(weight), "turned": turned}
     else:
         fields["packed"] = cache.packed(weight, fields["tile"], resample, turned)

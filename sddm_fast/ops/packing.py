@@ -79,17 +79,19 @@ class Derived:
 class PackedWeight(Derived):
     """A convolution's weights as its kernel reads them. It gives the same bits without them."""
 
-    _calls = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls = [0, 0]  # as they are, and turned
 
     @property
     def nbytes(self) -> int:
         return sum(form.nbytes for form in self._latest[1].values())
 
-    def pays(self, weight: Tensor) -> bool:
+    def pays(self, weight: Tensor, turned: bool) -> bool:
         """Whether to use them for this call, on a small map."""
-        self._calls += 1
+        self._calls[turned] += 1
         run = _frozen.get()
-        waiting = run is not None and run.patient and self._calls <= _CALLS_TO_PAY
+        waiting = run is not None and run.patient and self._calls[turned] <= _CALLS_TO_PAY
         return not waiting and weight.numel() <= _MOST_WEIGHTS_KEPT
 
     def packed(self, weight: Tensor, tile: int, resample: int, turned: bool) -> Tensor:
