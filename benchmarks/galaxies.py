@@ -36,7 +36,7 @@ RADIUS = 3 / CFHTLS.pixel_scale
 OURS = {"paired": PAIRED, "unpaired": UNPAIRED}
 OTHERS = {
     "paired, `--manifold none`": (PAIRED, {"manifold": "none"}),
-    "the paper's block moments": (UNPAIRED, {"manifold": "moments", "policy": 3}),
+    "unpaired, `--manifold moments`": (UNPAIRED, {"manifold": "moments"}),
     "SDEdit": (UNPAIRED, {"method": "sdedit"}),
     "ILVR": (UNPAIRED, {"method": "ilvr"}),
 }
@@ -116,7 +116,7 @@ def draws(pairs: Pairs, samples: int = 20) -> None:
     for name, model in OURS.items():
         stacks = pairs.result(f"{name} draws", model, samples=samples)
         single, shares, real, held = [], [], [], []
-        for stack, truth in zip(stacks, pairs.truth, strict=True):
+        for stack, truth in zip(stacks.swapaxes(0, 1), pairs.truth, strict=True):
             # A source is invented if the truth has none within an arcsecond.
             true, first, table = detect(truth), detect(stack[0]), catalogue(stack, "ugriz")
             for found, into in ((first, single), (table, real)):

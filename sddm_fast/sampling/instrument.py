@@ -59,7 +59,7 @@ class OnRecord(Manifold):
         places = band_places(c, settings.bands)
         nearest = stand_ins(places, c.channels)
         self.whole = places == list(range(c.channels))
-        self.optics = Optics.of(record, places, scale_of(model, settings))
+        self.optics = Optics.of(record, places, scale_of(model, settings), abs(batch.draw))
 
         softening, offset = _per_band(c.target.softening), _per_band(c.target.offset)
         units = (_per_band(telescope.gain_of(c)) * softening)[places]
@@ -90,7 +90,7 @@ class OnRecord(Manifold):
             a, light = projection.operator, projection.light
             if not self.paired:
                 light = a.convolve(light, a.gaussian(_START_BLUR))
-            elif self.optics.fitted is not None and a.kernel is not self.optics.fitted:
+            elif self.optics.fitted is not None:
                 light = projection.as_if_through(self.optics.fitted)
             parts.append(a.finer(light))
         light = self._joined(parts).index_select(1, self.followed)

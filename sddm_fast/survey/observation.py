@@ -1,6 +1,7 @@
 """All that is known of some sources of one size, gathered on the host before sampling."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from sddm_fast.survey.stars import find_candidates, measure_seeing
 
 # Too wide a kernel rings, and too narrow a one only sharpens less: most so with no stars to go by.
 _NARROW, _NARROWER = 0.85, 0.6
+_KNOWN_DOUBT, _GUESSED_DOUBT = 0.04, 0.09  # the seeing's uncertainty, as a share of it
 _UNKNOWN = 3.0  # a model's own FWHM in pixels, where it stores none
 
 
@@ -38,45 +40,54 @@ class Optics:
     own: np.ndarray  # the model's FWHM in each band, in its own pixels
     usual: np.ndarray  # the source's, in its pixels
     stars: bool  # whether the source's stars can be compared with the model's
+    draw: int  # from 1 on, the seeing is varied within its uncertainty
     fitted: Tensor | None = None  # the kernel of the training pairs
 
     @classmethod
-    def of(cls, record: Instrument, places: list[int], ratio: float) -> "Optics":
+    def of(cls, record: Instrument, places: list[int], ratio: float, draw: int) -> "Optics":
         """For the model's bands at these places."""
         stars = bool(record.seeing)
         own = np.array(record.seeing)[places] if stars else np.full(len(places), _UNKNOWN)
         # Surveys sample their seeing much alike, but coarse ones less finely.
         usual = (_NARROW if stars else _NARROWER) * own * min(1, 2 / ratio) ** 0.5
         if not record.kernel:
-            return cls(ratio, own, usual, stars)
+            return cls(ratio, own, usual, stars, draw)
         fitted = torch.tensor(record.kernel)[places]
         fitted = F.pad(fitted, [kernel_reach(ratio) - fitted.shape[-1] // 2] * 4)
         usual = np.array(record.source_seeing)[places] if record.source_seeing else usual
-        return cls(ratio, own, usual, stars, fitted)
+        return cls(ratio, own, usual, stars, draw, fitted)
+
+
+def _deviates(draw: int, bands: int) -> np.ndarray:
+    """How far each band's seeing is moved in a draw. Draws pair off, so that their mean stays."""
+    pair = (draw + 1) // 2
+    night = NormalDist().inv_cdf(0.5 + 0.5 * (pair * 0.618 % 1))  # spread evenly, however few
+    own = np.random.default_rng(pair).normal(0, 0.5, bands)
+    return (night + own) * (-1) ** draw
 
 
 def _kernel(
     optics: Optics, significance: np.ndarray, source: Moffat | None, target: Moffat | None
 ) -> Tensor:
     """From what is given, else from the image's stars, else what is usual."""
-    own = target or Moffat(optics.own)
+    own, known = target or Moffat(optics.own), np.array(source is not None)
     if source is not None:
         # A noisy picture of a PSF loses its wings, which would widen the kernel.
         own = own._replace(beta=np.minimum(own.beta, source.beta))
-        return kernel_between(source, own, optics.ratio)
-    kernel = optics.fitted
-    if kernel is None or target is not None:
-        kernel = kernel_between(Moffat(optics.usual), own, optics.ratio)
-    if not optics.stars and target is None:
+    elif optics.stars or target:
+        found = find_candidates(significance, float(optics.usual.mean()))
+        seeing = measure_seeing(found, len(significance), optics.usual)
+        known = np.isfinite(seeing[:, :1])
+        source = Moffat(np.where(known, seeing, optics.usual)) if known.any() else None
+    source = source or Moffat(optics.usual)
+    kernel = modelled = kernel_between(source, own, optics.ratio)
+    if optics.fitted is not None and target is None:
+        kernel = kernel.where(torch.tensor(known)[..., None, None], optics.fitted)
+    if not optics.draw:
         return kernel
-    found = find_candidates(significance, float(optics.usual.mean()))
-    seeing = measure_seeing(found, len(significance), optics.usual)
-    starry = np.isfinite(seeing[:, 0])
-    if not starry.any():
-        return kernel
-    with_stars = Moffat(np.where(starry[:, None], seeing, optics.usual))
-    measured = kernel_between(with_stars, own, optics.ratio)
-    return measured.where(torch.from_numpy(starry).view(-1, 1, 1, 1), kernel)
+    doubt = np.where(known, _KNOWN_DOUBT, _GUESSED_DOUBT)
+    fwhm = source.fwhm * np.exp(doubt * _deviates(optics.draw, len(optics.own)))
+    return kernel - modelled + kernel_between(source._replace(fwhm=fwhm), own, optics.ratio)
 
 
 def observe(

@@ -41,7 +41,7 @@ class Operator:
     """For sources like `like`. `kernel` is on the host, and broadcasts to (N, C, side, side)."""
 
     def __init__(self, like: Tensor, sides: Sequence[int], kernel: Tensor) -> None:
-        self.sides, self.device, self.kernel = like.shape[-2:], like.device, kernel
+        self.sides, self.device = like.shape[-2:], like.device
         self.finer = Resampler(like, sides, bicubic)
         self.coarser = Resampler(like.new_empty(0, *sides), self.sides, area)
         # Mirrored margins keep a convolution by FFT from wrapping round.

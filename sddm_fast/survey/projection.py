@@ -37,7 +37,8 @@ class Projection:
         slack = _TOLERANCE * a.convolve(self.light, a.gaussian(0.7)).abs()
         # In units of the sky's noise, squares stay within float32 whatever the survey's units.
         self.precision = (self.sky_noise / noise.hypot(slack)).square()
-        self.trust = ((3 * self.sky_noise + 2 * slack) / noise).square().clamp(max=1)
+        self.noise = noise.minimum(3 * self.sky_noise + 2 * slack)
+        self.trust = (self.noise / noise).square()
 
     def as_if_through(self, kernel: Tensor) -> Tensor:
         """The source at another kernel's seeing. Only what stands above the noise changes."""
@@ -83,7 +84,7 @@ class Projection:
         The `last` time, diffuse light is put back too. `jitter` is unit noise for the source.
         """
         a, coarse = self.operator, self.operator.coarser(x)
-        light = self.light if jitter is None else self.light + jitter * self.sky_noise
+        light = self.light if jitter is None else self.light + jitter * self.noise
         gain = torch.ones_like(coarse)
         missing = self.trust * (light - a.convolve(coarse, a.blur))
         for sigma in _HOLDS if last else _HOLDS[:1]:

@@ -150,7 +150,7 @@ def test_the_catalogue_has_honest_scatter_and_shows_what_one_draw_invents():
     table = catalogue(draws, "ugriz", 0.198)
     assert (table["x"][0], table["y"][0]) == pytest.approx((49.5, 27.5), abs=0.3)
     assert (table["share"][0], table["flux_r"][0]) == (1, pytest.approx(60, rel=0.08))
-    assert 0.3 < table["radius"][0] < 0.55 and 0 < table["radius_scatter"][0] < 0.1
+    assert 0.3 < table["radius"][0] < 0.55 and 0.005 < table["radius_scatter"][0] < 0.1
     sky_error = 0.169 * np.sqrt(np.pi) * table["aperture"][0] / 0.396
     assert 0.5 < table["flux_z_scatter"][0] / sky_error < 3
     assert table["share"][np.hypot(table["x"] - 14.5, table["y"] - 64.5) < 2] == [1 / 12]
