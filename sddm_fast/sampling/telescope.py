@@ -12,10 +12,12 @@ from sddm_fast.errors import ImageError, InputError
 from sddm_fast.io.normalise import Stretch
 from sddm_fast.models.config import Domain
 from sddm_fast.sampling.settings import Settings
+from sddm_fast.survey.background import measure_background, quantile
 from sddm_fast.survey.bands import band_places
 from sddm_fast.survey.observation import Observation, Optics, observe
 from sddm_fast.survey.psf import Moffat, fit_psf_image
 
+_FAR = 20  # a noise map that is out by this factor is in other units
 _WIDEST = 40  # pixels: a wider seeing is in other units
 
 
@@ -44,6 +46,20 @@ def noise_maps(given: Any, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
         if one.shape[1:] not in (shape[1:], (1, 1)):
             raise ImageError(f"sigma is {one.shape[1:]}, but its image is {shape[1:]}", index)
     return [np.broadcast_to(one, shape) for one, shape in zip(maps, shapes, strict=True)]
+
+
+def check_sigma(name: str, image: np.ndarray, sigma: np.ndarray) -> None:
+    """Refuses a noise map in other units than its image, which has NaN in its holes."""
+    given = (sigma > 0) & np.isfinite(sigma)
+    if not given.any():
+        return
+    stated = quantile(np.where(given, sigma, np.nan)[None], 0.25).ravel()
+    for said, seen in zip(stated, measure_background(image[None]).pixel_noise.ravel(), strict=True):
+        if said and seen and not 1 / _FAR < said / seen < _FAR:
+            raise InputError(
+                f"{name}: its sigma is about {said:.2g}, but its pixels scatter by {seen:.2g}: "
+                "give both in the same units, or pass --any-range"
+            )
 
 
 def source_pixel_scale(domain: Domain, settings: Settings) -> float | None:
@@ -91,6 +107,16 @@ def gain_of(domain: Domain) -> np.ndarray:
     gain = np.divide(source.softening, target.softening)
     same = [u for u in (domain.scale**2, 1) if abs(np.log(np.median(gain) / u)) < 0.15]
     return np.full_like(gain, same[0]) if same else gain
+
+
+def in_target_units(domain: Domain, source: Tensor) -> Tensor:
+    """A paired model's source, already on the result's pixels."""
+    assert isinstance(domain.source, Stretch) and isinstance(domain.target, Stretch)
+    before, after, gain = (
+        torch.tensor(x, dtype=source.dtype).view(-1, 1, 1)
+        for x in (domain.source.offset, domain.target.offset, gain_of(domain))
+    )
+    return (source - before) / gain + after
 
 
 def observations(

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 _QUARTILE = 0.6745  # of a unit normal
 _BLOCK = 8
@@ -89,4 +90,17 @@ def sky_mesh(images: np.ndarray, level: np.ndarray) -> np.ndarray:
         strips.append(np.concatenate(np.where(noise > 0, own, level), 3))
     # The median of neighbours passes over a cell that a galaxy fills, and keeps a slope.
     mesh = np.pad(np.concatenate(strips, 2), [(0, 0), (0, 0), (1, 1), (1, 1)], "edge")
-    return np.median(np.lib.stride_tricks.sliding_window_view(mesh, (3, 3), (2, 3)), (4, 5))
+    return np.median(sliding_window_view(mesh, (3, 3), (2, 3)), (4, 5))
+
+
+def padding_of(image: np.ndarray) -> np.ndarray:
+    """Where a (C, H, W) image is zero over whole blocks, as a cutout is beyond its frame."""
+    zeros = (image == 0).all(0, keepdims=True)
+    if zeros.sum() < _BLOCK**2 or zeros.all():
+        return np.zeros_like(zeros)
+    # An opening. The margin lets a thin strip along an edge count.
+    grown = np.pad(zeros[0], _BLOCK - 1, constant_values=True)
+    for shrink_or_grow in (np.all, np.any):
+        for axis in (0, 1):
+            grown = shrink_or_grow(sliding_window_view(grown, _BLOCK, axis), -1)
+    return grown[None]

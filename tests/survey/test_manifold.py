@@ -88,6 +88,23 @@ def test_a_fields_sloping_sky_stays_as_quiet_as_a_flat_one():
     assert (result[:, :, 420:560].std((1, 2), keepdims=True) < 1.3 * SDSS_NOISE / 20).all()
 
 
+@BOTH
+def test_a_cutouts_padding_is_neither_sky_nor_noise(name):
+    inside = np.s_[:, :, 3:40]
+    for value in (0, np.nan):
+        padded = np.full((5, 48, 100), value, np.float32)
+        padded[inside] = STAMP[inside] + 2
+        result = run(name, padded)
+        assert np.allclose(result[:, :, 80:], value, 0, 0, equal_nan=True)
+        assert totals(result[:, :, 6:80] - 0.5) == pytest.approx(totals(STAMP[inside]), rel=0.05)
+
+
+@BOTH
+def test_what_may_not_change_keeps_its_flux(name):
+    for settings in ({"strength": 0}, {"mask": np.tril(np.ones((48, 48)))}):
+        assert totals(run(name, **settings))[1:4] == pytest.approx(totals(STAMP)[1:4], rel=0.05)
+
+
 def test_tiles_change_nothing():
     field = sdss_stamp(galaxy((40, 200), 900))
     assert np.allclose(run(PAIRED, field, tile=192), run(PAIRED, field), rtol=1e-3, atol=1e-4)
@@ -119,6 +136,7 @@ def scaled(band, factor):
         (PAIRED, STAMP, {"pixel_scale": 0.339}, "0.339 arcseconds.*only 0.396"),
         (UNPAIRED, STAMP, {"pixel_scale": 1e-4}, "too far"),
         (UNPAIRED, STAMP, {"seeing": (1, 2)}, "one for each of the 5"),
+        (UNPAIRED, STAMP, {"sigma": np.full((48, 48), 3e-11)}, "same units"),
         (UNPAIRED, STAMP, {"seeing": 900}, "check its units"),
         (UNPAIRED, STAMP, {"seeing": 1, "psf": moffat((9, 9), 3)}, "not both"),
     ],

@@ -59,12 +59,14 @@ class OnInstrument(Plain):
         s, model = self.settings, self.model
         if s.timesteps is not None:
             return super().choose_timesteps()
-        share = s.start if s.start is not None else s.t0
+        share = s.t0 if s.start is None and not self.paired else s.start
         if share is not None:
             level = model.level(self.timestep(share))
             first = math.atan2(level.noise, level.signal)
         else:
-            first = math.pi / 2 * (s.strength or (1.0 if self.paired else 0.6))
+            # From pure noise, so few calls would lose an unpaired model's sources.
+            share = (s.strength or 1.0) if self.paired else 0.6 * (2 * (s.strength or 0.5)) ** 0.5
+            first = math.pi / 2 * share
         steps = s.steps or (_PAIRED_STEPS if self.paired else _UNPAIRED_STEPS)
         angles = (first * (left / steps) ** (s.spacing or 1) for left in range(1, steps + 1))
         return sorted({self.timestep_at(math.tan(max(a, 1e-4)) ** -2) for a in angles})[::-1]
