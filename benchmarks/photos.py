@@ -27,27 +27,25 @@ Trials = dict[str, dict[str, Any]]
 
 # Places in the files. The defaults were tuned on test images 192 to 239, which none of these hold.
 REAL, EXAMPLES, JUDGED = slice(500, 800), slice(0, 200), slice(200, 450)
-SHORT_WALK = {"timesteps": [132, 95, 63, 38, 20, 7]}  # the default's
+SHORT_WALK = {"timesteps": [131, 91, 62, 37, 18, 6]}  # the default's
 PAINTINGS: Trials = {
     "SDDM": {},
-    "SDDM, strength 0.4": {"strength": 0.4},
     "SDDM, strength 0.65": {"strength": 0.65},
     "SDEdit": {"method": "sdedit"},
     "SDEdit, strength 0.35": {"method": "sdedit", "strength": 0.35},
     "SDEdit, strength 0.42": {"method": "sdedit", "strength": 0.42},
     "SDEdit, strength 0.65": {"method": "sdedit", "strength": 0.65},
     "EGSDE": {"method": "egsde"},
-    "ILVR, strength 0.25": {"method": "ilvr", "strength": 0.25},
+    "ILVR, strength 0.3": {"method": "ilvr", "strength": 0.3},
 }
 PARTS: Trials = {
     "SDDM": {},
     "no feature energy": {"energies": []},
-    "block means alone": {"manifold": "means"},
     "no manifold: SDEdit on these timesteps": {"method": "sdedit", **SHORT_WALK},
 }
 PAPER: Trials = {
     "the paper's algorithm": {"preset": "paper", "t0": 0.08, "grid": 8},
-    "SDDM, strength 0.9": {"strength": 0.9},
+    "SDDM, strength 1": {"strength": 1.0},
 }
 STRENGTHS = (0.05, 0.15, 0.3, 0.5, 0.75, 1.0)
 

@@ -33,6 +33,7 @@ from sddm_fast.transfer import to_device
 _PATCHES = 7  # along a picture's shorter side
 _MOST_PATCHES = 4 * _PATCHES  # along its longer one
 _MOST_EXAMPLES, _AT_ONCE = 1000, 32
+_OWN_SHARE = 0.4  # of a source's own features, which stand in for missing `away` examples
 _CACHE_VERSION = 1
 _log = logging.getLogger("sddm_fast")
 _known: dict[str, np.ndarray] = {}
@@ -136,9 +137,19 @@ def mean_feature(name: str, given: Any, model: Denoiser, hardware: Hardware) -> 
 def likeness(settings: Settings, batch: Batch, model: Denoiser) -> Callable[[Tensor], Tensor]:
     """How far each clean image lies along the line from the `away` examples to the others."""
     hardware = batch.hardware
-    line = mean_feature("toward", settings.toward, model, hardware)
-    if settings.away is not None:
-        line = line - mean_feature("away", settings.away, model, hardware)
-    direction = to_device(torch.tensor(line), hardware.device)
     network = batch.held.enter_context(runner.running(_network(hardware), batch.precision))
-    return lambda clean: _features(network, model.codec.decode(clean)) @ direction
+
+    def features(clean: Tensor) -> Tensor:
+        return _features(network, model.codec.decode(clean))
+
+    def mean_of(name: str) -> Tensor:
+        mean = mean_feature(name, getattr(settings, name), model, hardware)
+        return to_device(torch.tensor(mean), hardware.device)
+
+    toward = mean_of("toward")
+    if settings.away is None:
+        with torch.enable_grad():  # a passing view, which no safety checker may black out
+            away = _OWN_SHARE * features(batch.source.detach().requires_grad_()).detach()
+    else:
+        away = mean_of("away")
+    return lambda clean: (features(clean) * (toward - away)).sum(1)

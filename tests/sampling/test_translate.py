@@ -124,7 +124,7 @@ def test_the_default_is_the_method_as_written(steered):
         if s >= 90 and steered:
             clean = restricted(clean, y, 4)
         elif s >= 90 or s < 0:
-            clean = clean + 0.45 * smoothed(moved(clean, feature, 4) - clean)
+            clean = clean + 0.4 * smoothed(moved(clean, feature, 4) - clean)
         used = clean
         if before and s >= 0:
             stride = (b.logit() - a.logit()) / (a.logit() - before[0].logit())

@@ -18,14 +18,21 @@ from sddm_fast.sampling.manifolds import BlockMoments
 from sddm_fast.sampling.methods.guided import OnManifold
 from sddm_fast.sampling.timesteps import stopping_short
 
-# The signal-to-noise ratios at the start and at T0, over SDEdit's at its start.
-_START, _T0 = 0.9, 1.9
-_START_TOWARD, _T0_TOWARD = 0.36, 2.3
-_MOST_STEPS, _MORE_STEPS_TOWARD, _LAST_UNSTEERED = 10, 3, 2
+
+class Tuning(NamedTuple):
+    start: float  # the signal-to-noise ratio there, over that at SDEdit's start
+    t0: float  # likewise
+    more_steps: int
+    spacing: float
+    share: float  # of SDDM's step that an estimate takes
+
+
+_USUAL, _WITH_EXAMPLES = Tuning(0.9, 1.9, 0, 2.0, 0.4), Tuning(0.36, 2.3, 3, 1.5, 0.45)
+_MOST_STEPS, _LAST_UNSTEERED = 10, 2
 _BLOCKS, _FINE_BLOCKS = 8, 16  # along the shorter side
-_RATIO, _RATIO_TOWARD = 2.0, 1.0  # an energy's pull over the drift, at the usual λ₁
-_USUAL_LAMBDA = 25.0
-_STEERING, _LARGEST_SHARE, _SHARE = 0.38, 3.0, 0.45
+# A pull's length over the drift's in the min-norm problem, at the usual λ₁. Longer is weaker.
+_RATIO, _RATIO_TOWARD, _USUAL_LAMBDA = 2.0, 1.0, 25.0
+_STEERING, _LARGEST_SHARE = 0.38, 3.0  # a steering step's length, over the noise's
 
 # To the step kernel, x is the source, and the drift is the estimate less the source.
 _FROM_SOURCE = Coefficients(
@@ -60,6 +67,10 @@ class FewStepSDDM(OnManifold):
     def has_examples(self) -> bool:
         return self.settings.toward is not None
 
+    @property
+    def tuning(self) -> Tuning:
+        return _WITH_EXAMPLES if self.has_examples else _USUAL
+
     def check(self) -> None:
         super().check()
         config = self.model.config
@@ -69,37 +80,34 @@ class FewStepSDDM(OnManifold):
             raise InputError("toward is for models of grey or RGB pictures")
 
     def defaults(self) -> dict[str, Any]:
-        defaults = super().defaults() | {
+        return super().defaults() | {
             "grid": self.blocks_of(max(self.side / _BLOCKS, 4)),
             "policy": 3 if self.settings.refinements else 1,
-            "spacing": 2.0,
+            "spacing": self.tuning.spacing,
         }
-        return defaults | ({"spacing": 1.5} if self.has_examples else {})
 
-    def _snrs(self) -> tuple[float, float]:
-        return (_START_TOWARD, _T0_TOWARD) if self.has_examples else (_START, _T0)
+    def _where_snr_is(self, factor: float, t: int) -> int:
+        """The timestep with so many times t's signal-to-noise ratio."""
+        return self.timestep_at(factor * self.model.level(t).snr)
 
     def default_t0(self) -> int:
-        s, (at_start, at_t0) = self.settings, self._snrs()
+        s, tuning = self.settings, self.tuning
+        if s.start is not None and s.timesteps is None:
+            start = self.timestep(s.start)
+            return max(min(self._where_snr_is(tuning.t0 / tuning.start, start), start - 1), 0)
+        usual = self.timestep_at(tuning.t0 * self.usual_snr())
         if s.timesteps is not None:
-            usual = self.timestep_at(at_t0 * self.usual_snr())
             return min([usual, *map(int, s.timesteps[1:2])])
-        if s.start is None:
-            return self.timestep_at(at_t0 * self.usual_snr())
-        start = self.timestep(s.start)
-        return max(
-            min(self.timestep_at(self.model.level(start).snr * at_t0 / at_start), start - 1), 0
-        )
+        return min(usual, self.model.first_timestep() - 1)
 
     def default_start(self) -> int:
-        at_start, at_t0 = self._snrs()
-        start = self.timestep_at(self.model.level(self.t0).snr * at_start / at_t0)
+        start = self._where_snr_is(self.tuning.start / self.tuning.t0, self.t0)
         return min(max(start, self.t0 + 2), self.model.timesteps - 1)
 
     def default_steps(self, start: int) -> int:
         steps = super().default_steps(start)
         steps = steps if self.needs_short_steps() else min(steps, _MOST_STEPS)
-        return steps + _MORE_STEPS_TOWARD * self.has_examples
+        return steps + self.tuning.more_steps
 
     def walk(self, start: int, steps: int) -> list[int]:
         timesteps = stopping_short(start, steps, self.settings.spacing or 1.0)
@@ -146,6 +154,8 @@ class FewStepSDDM(OnManifold):
             x = x.detach().requires_grad_(pulled)
             clean, variance = super().denoised(x, visit)
             clean = self.clipped(clean)
+            if pulled and not clean.requires_grad:
+                raise InputError("toward needs a network that torch can differentiate")
             if pulled:
                 (self.toward,) = torch.autograd.grad(self.likeness(clean).sum(), x)
         self.unguided = clean.detach()
@@ -156,7 +166,7 @@ class FewStepSDDM(OnManifold):
             clean = self.manifold.restrict(clean)
         elif visit.guided or visit.s < 0:
             # The network would take the blocks' edges for content, so the change is smoothed.
-            clean = clean + _SHARE * self.smoothing(self.moved(clean, visit) - clean)
+            clean = clean + self.tuning.share * self.smoothing(self.moved(clean, visit) - clean)
         return super().corrected(clean, visit)
 
     def moved(self, clean: Tensor, visit: Visit, steering: bool = False) -> Tensor:
