@@ -1,5 +1,6 @@
 """python benchmarks/photos.py CIFAR10 OUT: paintings → photos and cat → dog, at 32 px."""
 
+import io
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,6 +48,11 @@ PAPER: Trials = {
     "the paper's algorithm": {"preset": "paper", "t0": 0.08, "grid": 8},
     "SDDM, strength 1": {"strength": 1.0},
 }
+SMALL: Trials = {
+    "the paper's, with the small variance": PAPER["the paper's algorithm"] | {"variance": "small"},
+    "SDDM, strength 0.65": {"strength": 0.65},
+    "SDDM": {},
+}
 STRENGTHS = (0.05, 0.15, 0.3, 0.5, 0.75, 1.0)
 
 
@@ -55,6 +61,12 @@ def painting(photo: np.ndarray) -> np.ndarray:
     smooth = Image.fromarray(photo).filter(ImageFilter.MedianFilter(3))
     flat = smooth.quantize(5, kmeans=1, dither=Image.Dither.NONE)
     return np.asarray(flat.filter(ImageFilter.ModeFilter(5)).convert("RGB"))
+
+
+def as_jpeg(picture: np.ndarray) -> np.ndarray:
+    """What our copy of CIFAR-10 has been through, and a feature network can tell."""
+    Image.fromarray(picture).save(file := io.BytesIO(), "JPEG")
+    return np.asarray(Image.open(file))
 
 
 @dataclass
@@ -94,7 +106,7 @@ class Study:
         return trained(self.out / "extractor", photos, classify=flat, preset="tiny", steps=200)
 
     def report(self, part: str, rows: dict, shown: dict[str, np.ndarray], caption: str) -> None:
-        write_table(self.out / f"{part}.md", rows, f"{caption}; 95% intervals.")
+        write_table(self.out / f"{part}.md", rows, f"{caption}. Intervals are of 95%.")
         sheet = {name: list(x[:16].transpose(0, 3, 1, 2) / 255) for name, x in shown.items()}
         save_sheet(self.out / f"{part}.png", sheet, True)
 
@@ -135,6 +147,7 @@ class Study:
         trials = {"toward and away": self.toward(), "toward alone": self.toward() | {"away": None}}
         shown = {"the cats": cats, "real dogs": self.images("test_dog")}
         shown |= {name: self.translated("cats", name, cats, s) for name, s in trials.items()}
+        shown["toward and away, as JPEG"] = np.stack([*map(as_jpeg, shown["toward and away"])])
         known = [self.images(name, JUDGED) for name in ("train_dog", "train_cat")]
         rows: dict[str, dict] = {name: {} for name in shown}
         for name, x in shown.items():
@@ -200,7 +213,7 @@ def photos(
     out: Annotated[Path, typer.Argument(help="Repeat the command to finish it.")],
     part: Annotated[
         list[str] | None,
-        option("paintings, parts, paper, cats, strengths, flicker or cost; by default all."),
+        option("paintings, parts, paper, small, cats, strengths, flicker or cost."),
     ] = None,
     count: Annotated[int, typer.Option(min=3, max=192, help="Test images.")] = 192,
     model: Annotated[str, option("An unconditional model of 32 px.")] = "google/ddpm-cifar10-32",
@@ -208,7 +221,7 @@ def photos(
 ) -> None:
     """Compare the methods on two tasks, and measure the steering."""
     study = Study(data, out, model, count, Judges(out / "features", getattr(torch, precision)))
-    tables = {"paintings": PAINTINGS, "parts": PARTS, "paper": PAPER}
+    tables = {"paintings": PAINTINGS, "parts": PARTS, "paper": PAPER, "small": SMALL}
     others = {name: getattr(study, name) for name in ("cats", "strengths", "flicker", "cost")}
     for name in part or [*tables, *others]:
         if name in tables:
