@@ -86,7 +86,8 @@ def launch_everything():
     kernels.step(x, x, [x], mean, mean, row, None, keys, None, MOMENTS, True)
     kernels.feature_pull(x, empty(64, 5, 3, 3), empty(64), features, features)
     # Blocks of several chunks: uneven, and square.
-    kernels.restrict(x, *[empty(4, 5, 1, 1)] * 2)
+    whole = empty(4, 5, 1, 1)
+    kernels.step(x, x, [x, x], whole, whole, row, None, None, None, MOMENTS, True)
     kernels.block_moments(empty(1, 3, 96, 192), 2, 4)
 
 
