@@ -80,6 +80,7 @@ def test_policies_and_a_lower_t0():
     assert len(always.visits) == 12 + sum(visit.guided for visit in never.visits)
     assert len(plan(refinements=2).visits) == 8 and len(plan(policy=3).visits) == 10
     assert 30 < plan(t0=0.03).visits[0].t < 60
+    assert plan(start=0.6).t0 == plan().t0
     assert plan(t0=0.6).visits[0].t > 600
 
 

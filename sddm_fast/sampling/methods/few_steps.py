@@ -32,7 +32,8 @@ _MOST_STEPS, _LAST_UNSTEERED = 10, 2
 _BLOCKS, _FINE_BLOCKS = 8, 16  # along the shorter side
 # A pull's length over the drift's in the min-norm problem, at the usual λ₁. Longer is weaker.
 _RATIO, _RATIO_TOWARD, _USUAL_LAMBDA = 2.0, 1.0, 25.0
-_STEERING, _LARGEST_SHARE = 0.38, 3.0  # a steering step's length, over the noise's
+_STEERING = 0.38  # a steering step's length, over the noise's
+_LARGEST_SHARE = 3.0
 
 # To the step kernel, x is the source, and the drift is the estimate less the source.
 _FROM_SOURCE = Coefficients(
@@ -91,14 +92,15 @@ class FewStepSDDM(OnManifold):
         return self.timestep_at(factor * self.model.level(t).snr)
 
     def default_t0(self) -> int:
+        """It stays below a start or timesteps that are given."""
         s, tuning = self.settings, self.tuning
-        if s.start is not None and s.timesteps is None:
-            start = self.timestep(s.start)
-            return max(min(self._where_snr_is(tuning.t0 / tuning.start, start), start - 1), 0)
-        usual = self.timestep_at(tuning.t0 * self.usual_snr())
+        limits = [self.timestep_at(tuning.t0 * self.usual_snr()), self.model.first_timestep() - 1]
         if s.timesteps is not None:
-            return min([usual, *map(int, s.timesteps[1:2])])
-        return min(usual, self.model.first_timestep() - 1)
+            limits += map(int, s.timesteps[1:2])
+        elif s.start is not None:
+            start = self.timestep(s.start)
+            limits += [self._where_snr_is(tuning.t0 / tuning.start, start), max(start - 1, 0)]
+        return min(limits)
 
     def default_start(self) -> int:
         start = self._where_snr_is(self.tuning.start / self.tuning.t0, self.t0)
