@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sddm_fast.models.levels import Level
     from sddm_fast.models.loading import load_model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Denoiser", "Domain", "InputError", "Level", "load_model", "ops", "translate"]
 
 _HOMES = {

@@ -12,7 +12,6 @@ from sddm_fast.models import hardware, hub
 from sddm_fast.models.config import Diffusion, Schedule
 from sddm_fast.models.denoiser import Denoiser
 from sddm_fast.models.formats import ddim, diffusers, guided_diffusion, run, stable_diffusion
-from sddm_fast.models.hardware import find_device  # noqa: F401
 from sddm_fast.models.hints import Hints
 from sddm_fast.models.latent import LatentModel
 from sddm_fast.models.model import Model
