@@ -11,22 +11,11 @@ import typer
 
 from sddm_fast.errors import InputError, first_line
 from sddm_fast.io.terminal import say
-from sddm_fast.options import REQUIRED, comma_list, flag_of  # noqa: F401
+from sddm_fast.options import REQUIRED, flag_of
 
 
 def option(text: str, panel: str | None = None, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False)
-
-
-Backend = Annotated[str, option("auto, reference, cpu, triton or cuda.", "Hardware")]
-Device = Annotated[str, option("auto, cpu, cuda, cuda:1, ...", "Hardware")]
-Key = Annotated[
-    str | None, option("The array in an .npz or HDF5 file, or the FITS extension.", "Data")
-]
-Layout = Annotated[str | None, option("An array's axes: hw, chw, hwc, nhw, nchw or nhwc.", "Data")]
-Bands = Annotated[
-    str | None, option("Band names, as u,g,r,i,z; joins FITS files named by band.", "Data")
-]
 
 
 def _parameters(kind: Any) -> Iterator[inspect.Parameter]:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from sddm_fast.errors import InputError, first_line
 from sddm_fast.models.config import UNetConfig
-from sddm_fast.models.hints import Hints  # noqa: F401
 from sddm_fast.models.unet import UNet
 
 Weights = dict[str, Tensor]
