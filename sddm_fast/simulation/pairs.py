@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sddm_fast.errors import InputError
+from sddm_fast.errors import InputError, require
 from sddm_fast.io.atomic import owning, replacing
 from sddm_fast.io.npy import npy_writer
 from sddm_fast.simulation.sky import BANDS, Component, random_sky, with_arms
@@ -48,6 +48,7 @@ def write_pairs(
     processes: int = 1,
 ) -> None:
     """A stamp depends on the seed, `hard` and its index alone."""
+    require("galsim", "simulate")  # before any process starts
     paths = [out / name for name in ("sdss.npy", "cfhtls.npy", "catalogue.csv")]
     if all(path.exists() for path in paths):
         raise InputError(f"{out} holds a simulation already: use another --out")

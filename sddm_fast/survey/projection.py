@@ -6,6 +6,7 @@ and of a fixed length, so a field behaves as its stamps do, and the host waits f
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ _ROUNDS, _SLOWEST = 3, 0.1  # of Chebyshev's iteration, and the least eigenvalue
 # their noise; what is left is spread over the last.
 _HOLDS, _SIGNIFICANT, _DIFFUSE = (2.0, 3.0), 8.0, 6.0
 _BRIGHT = 2.0  # smoothed light, in the sky's noise, from which the kernel's error outweighs that
+_JITTER = 1.5  # a faint source follows about two thirds of a change in its record
 _DAMPING = 0.01  # the power of a transfer function below which it is not undone
 
 
@@ -30,8 +32,7 @@ class Projection:
         )
         self.operator = a = Operator(self.light, sides, seen.kernel)
         self.ratio = math.sqrt(math.prod(sides) / math.prod(a.sides))
-        size = seen.kernel.abs()
-        self.bound = a.transfer(size * size.sum((-2, -1), keepdim=True))
+        self.kernel = seen.kernel
         self.widened = {sigma: a.blur * a.gaussian(sigma) for sigma in _HOLDS}
         self.diffuse = a.gaussian(_DIFFUSE)
         slack = _TOLERANCE * a.convolve(self.light, a.gaussian(0.7)).abs()
@@ -39,6 +40,12 @@ class Projection:
         self.precision = (self.sky_noise / noise.hypot(slack)).square()
         self.noise = noise.minimum(3 * self.sky_noise + 2 * slack)
         self.trust = (self.noise / noise).square()
+
+    @cached_property
+    def bound(self) -> Tensor:
+        """The transfer that gives the sums of |K| W |K|ᵀ's rows from W."""
+        size = self.kernel.abs()
+        return self.operator.transfer(size * size.sum((-2, -1), keepdim=True))
 
     def as_if_through(self, kernel: Tensor) -> Tensor:
         """The source at another kernel's seeing. Only what stands above the noise changes."""
@@ -84,7 +91,7 @@ class Projection:
         The `last` time, diffuse light is put back too. `jitter` is unit noise for the source.
         """
         a, coarse = self.operator, self.operator.coarser(x)
-        light = self.light if jitter is None else self.light + jitter * self.noise
+        light = self.light if jitter is None else self.light + _JITTER * jitter * self.noise
         gain = torch.ones_like(coarse)
         missing = self.trust * (light - a.convolve(coarse, a.blur))
         for sigma in _HOLDS if last else _HOLDS[:1]:
