@@ -26,7 +26,8 @@ from sddm_fast.sampling.translate import plan_for
 
 Trials = dict[str, dict[str, Any]]
 
-# Places in the files. The defaults were tuned on test images 192 to 239, which none of these hold.
+# Places in the files. The defaults were tuned on test dogs 192 to 239, and test cats below 240.
+FIRST_CAT = 240
 REAL, EXAMPLES, JUDGED = slice(500, 800), slice(0, 200), slice(200, 450)
 SHORT_WALK = {"timesteps": [131, 91, 62, 37, 18, 6]}  # the default's
 PAINTINGS: Trials = {
@@ -143,7 +144,8 @@ class Study:
         }
 
     def cats(self) -> None:
-        cats, real = self.images("test_cat"), self.images("test_dog", REAL)
+        cats = self.images("test_cat", slice(FIRST_CAT, FIRST_CAT + self.count))
+        real = self.images("test_dog", REAL)
         trials = {"toward and away": self.toward(), "toward alone": self.toward() | {"away": None}}
         shown = {"the cats": cats, "real dogs": self.images("test_dog")}
         shown |= {name: self.translated("cats", name, cats, s) for name, s in trials.items()}

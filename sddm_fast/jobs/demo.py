@@ -70,7 +70,7 @@ PAINTINGS: dict[str, list[tuple]] = {
         ("polygon", "#1c1c1c", (8, 7, 3, 9, 8, 10)),
     ],
 }
-_ZOOM = 8
+_ZOOM, _STRENGTH = 8, 0.7
 
 
 def _paintings(job: Job) -> list[str]:
@@ -83,6 +83,9 @@ def _paintings(job: Job) -> list[str]:
             getattr(ImageDraw.Draw(picture), shape)([_ZOOM * p for p in points], fill=colour)
         with replacing(folder / f"{name}.png") as path:
             picture.save(path)
+    if not job.model and job.settings.keys().isdisjoint(("t0", "start", "preset", "method")):
+        # These paintings are so flat that the default leaves much of the paint.
+        job = replace(job, settings={"strength": _STRENGTH} | job.settings)
     return run_job(
         replace(job, inputs=[folder], model=job.model or "google/ddpm-cifar10-32"),
         ("painting", "photo"),

@@ -135,7 +135,7 @@ def mean_feature(name: str, given: Any, model: Denoiser, hardware: Hardware) -> 
 
 
 def likeness(settings: Settings, batch: Batch, model: Denoiser) -> Callable[[Tensor], Tensor]:
-    """How far each clean image lies along the line from the `away` examples to the others."""
+    """Where each clean image lies on the line from the `away` examples (0) to the others (1)."""
     hardware = batch.hardware
     network = batch.held.enter_context(runner.running(_network(hardware), batch.precision))
 
@@ -152,4 +152,6 @@ def likeness(settings: Settings, batch: Batch, model: Denoiser) -> Callable[[Ten
             away = _OWN_SHARE * features(batch.source.detach().requires_grad_()).detach()
     else:
         away = mean_of("away")
-    return lambda clean: (features(clean) * (toward - away)).sum(1)
+    line = toward - away
+    length = line.square().sum(-1).clamp(min=1e-12)
+    return lambda clean: ((features(clean) - away) * line).sum(1) / length

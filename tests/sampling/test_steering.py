@@ -10,6 +10,7 @@ from support import assert_close, cli, smooth_picture, write_pictures
 from sddm_fast import Denoiser, Domain, InputError, translate
 from sddm_fast.metrics.faithfulness import ssim
 from sddm_fast.sampling import examples
+from sddm_fast.sampling.methods import few_steps
 
 METHODS = [
     {},
@@ -128,6 +129,19 @@ def test_toward_pulls_and_a_result_depends_on_no_other_input(seen, away):
     assert_close(translate(Smooth(), y[1:2], toward=lit(0)[None], away=away), pulled[1:2], 1e-4)
     as_tensor = torch.tensor(lit(0)).permute(2, 0, 1)[None] / 127.5 - 1
     assert (translate(Smooth(), y, toward=as_tensor, away=away) - pulled).abs().mean() < 0.01
+
+
+def test_the_pull_stops_far_past_the_examples(monkeypatch):
+    def pulled(place, sign):
+        def likeness(clean):
+            return place + sign * 1e-3 * (clean[..., :16] - clean[..., 16:]).mean((1, 2, 3))
+
+        monkeypatch.setattr(few_steps, "likeness", lambda *_: likeness)
+        return translate(Smooth(), y, toward="any")
+
+    y = photos()
+    short, nearly, past = ((pulled(at, 1) - pulled(at, -1)).std() for at in (0, 2.3, 2.7))
+    assert short > 2 * nearly > past == 0
 
 
 def test_a_folders_features_are_kept_until_it_changes(seen, tmp_path, photo_model):

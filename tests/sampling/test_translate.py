@@ -133,7 +133,7 @@ def test_the_default_is_the_method_as_written(steered):
         if steered and t >= 90:
             drift = (used - y).square().mean((1, 2, 3), True).sqrt()
             used = used.lerp(
-                moved(used, stripes, 16), (0.38 * (1 / a - 1).sqrt() / drift).clamp(0, 3)
+                moved(used, stripes, 16), (0.45 * (1 / a - 1).sqrt() / drift).clamp(0, 3)
             )
         variance = (1 - b) / (1 - a) * (1 - a / b)
         m = b.sqrt() * used + (1 - b - variance).sqrt() * (x - a.sqrt() * used) / (1 - a).sqrt()

@@ -32,8 +32,10 @@ _MOST_STEPS, _LAST_UNSTEERED = 10, 2
 _BLOCKS, _FINE_BLOCKS = 8, 16  # along the shorter side
 # A pull's length over the drift's in the min-norm problem, at the usual λ₁. Longer is weaker.
 _RATIO, _RATIO_TOWARD, _USUAL_LAMBDA = 2.0, 1.0, 25.0
-_STEERING = 0.38  # a steering step's length, over the noise's
+_STEERING = 0.45  # a steering step's length, over the noise's
 _LARGEST_SHARE = 3.0
+# Far past the examples a picture is a caricature, so the pull eases off towards this likeness.
+_ARRIVED, _EASING = 2.6, 1.5
 
 # To the step kernel, x is the source, and the drift is the estimate less the source.
 _FROM_SOURCE = Coefficients(
@@ -141,6 +143,7 @@ class FewStepSDDM(OnManifold):
             shared = _USUAL_LAMBDA if isinstance(s.lambda1, Sequence) else s.lambda1
             ratio = _RATIO_TOWARD * shared / _USUAL_LAMBDA
             self.objectives.append(Objective(lambda *_: self.toward, ratio, True))
+        self.urge: Tensor | float = 1.0
         steps = [visit for visit in self.visits if visit.s != visit.t]
         self.last_steered = steps[max(len(steps) - 1 - _LAST_UNSTEERED, 0)].t
         return batch.noised(self.visits[0].here, batch.noise())
@@ -159,7 +162,10 @@ class FewStepSDDM(OnManifold):
             if pulled and not clean.requires_grad:
                 raise InputError("toward needs a network that torch can differentiate")
             if pulled:
-                (self.toward,) = torch.autograd.grad(self.likeness(clean).sum(), x)
+                likeness = self.likeness(clean)
+                (self.toward,) = torch.autograd.grad(likeness.sum(), x)
+                left = (_ARRIVED - likeness.detach()) / _EASING
+                self.urge = left.clamp(0, 1).view(-1, 1, 1, 1)
         self.unguided = clean.detach()
         return Estimate(self.unguided, None if variance is None else variance.detach())
 
@@ -202,7 +208,7 @@ class FewStepSDDM(OnManifold):
         """The kernel scales the pulls to the drift. This makes them follow the noise instead."""
         drift = (clean - self.batch.source).square().mean((1, 2, 3), keepdim=True).sqrt()
         share = (_STEERING * visit.here.snr**-0.5 / drift).clamp(max=_LARGEST_SHARE)
-        return clean.lerp(self.moved(clean, visit, steering=True), share)
+        return clean.lerp(self.moved(clean, visit, steering=True), self.urge * share)
 
     def advance(self, x: Tensor, visit: Visit) -> Tensor:
         estimate = self.estimate(x, visit)
