@@ -27,7 +27,7 @@ class Tuning(NamedTuple):
     share: float  # of SDDM's step that an estimate takes
 
 
-_USUAL, _WITH_EXAMPLES = Tuning(0.9, 1.9, 0, 2.0, 0.4), Tuning(0.36, 2.3, 3, 1.5, 0.45)
+_USUAL, _WITH_EXAMPLES = Tuning(0.9, 1.9, 0, 2.0, 0.4), Tuning(0.36, 2.3, 2, 1.5, 0.45)
 _MOST_STEPS, _LAST_UNSTEERED = 10, 2
 _BLOCKS, _FINE_BLOCKS = 8, 16  # along the shorter side
 # A pull's length over the drift's in the min-norm problem, at the usual λ₁. Longer is weaker.
