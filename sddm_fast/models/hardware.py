@@ -17,6 +17,7 @@ from sddm_fast.models.unet import UNet
 from sddm_fast.ops import backends
 
 _ENOUGH_PIXELS_ON_CPU, _ENOUGH_PIXELS_ON_GPU = 16 * 32**2, 16 * 256**2  # more gains no speed
+_ENOUGH_BYTES_ON_CPU = 2**27  # a narrow network needs more pixels to outweigh the work round it
 _checking = threading.Lock()
 M = TypeVar("M", bound=nn.Module)
 
@@ -106,7 +107,8 @@ class Hardware:
 
     def pixel_budget(self, bytes_per_pixel: float) -> int:
         """The pixels in a batch: enough to keep the device busy, in half its free memory."""
-        enough = _ENOUGH_PIXELS_ON_GPU if self.gpu else _ENOUGH_PIXELS_ON_CPU
+        on_cpu = max(_ENOUGH_PIXELS_ON_CPU, int(_ENOUGH_BYTES_ON_CPU / bytes_per_pixel))
+        enough = _ENOUGH_PIXELS_ON_GPU if self.gpu else on_cpu
         return min(int(self.free_memory() / 2 / bytes_per_pixel), enough)
 
     def loader_workers(self, processes: int = 1) -> int:
