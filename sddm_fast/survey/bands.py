@@ -108,11 +108,13 @@ def check_bands(name: str, domain: Domain, places: Sequence[int], image: np.ndar
 
     orders = np.array(_orders(count))
     misfits, pull, stiffness = np.zeros(len(orders)), np.zeros(count), np.zeros(count)
+    verdicts = []  # by each clue alone, the logarithm of each band's factor
     for seen, usual, covariance in clues:
         precision = np.linalg.inv(covariance + 1e4)  # what all bands share is free
         errors = seen[orders] - usual
         misfits = misfits + np.einsum("oi,ij,oj->o", errors, precision, errors)
         pull, stiffness = pull + precision @ errors[0], stiffness + precision.diagonal()
+        verdicts.append(precision @ errors[0] / precision.diagonal())
     # Each band's best rescaling, and how much that would explain.
     factors, explained = np.exp(pull / stiffness), pull**2 / stiffness
     worst, best = explained.argmax(), orders[misfits.argmin()]
@@ -123,7 +125,10 @@ def check_bands(name: str, domain: Domain, places: Sequence[int], image: np.ndar
             f"{name}: by their noise and colours its bands look like {held}, not "
             f"{','.join(names)}: state their order with --bands, or pass --any-range"
         )
-    least = np.log(2.5 if steady else 30)
+    # Other units move a band's noise and its colour alike. A deeper band moves its noise alone.
+    shifts = np.array(verdicts)[:, worst] * np.sign(pull[worst])
+    agreed = len(shifts) > 1 and shifts.min() > np.log(1.5)
+    least = np.log(30 if not steady else 2.5 if agreed else 8)
     if explained[worst] > 2 * _CONVINCING and abs(np.log(factors[worst])) > least:
         raise InputError(
             f"{name}: band {names[worst]} is about {factors[worst]:.2g} times what its other "

@@ -154,7 +154,8 @@ def _kernel(x: Tensor, y: Tensor, noise: Tensor, reach: int) -> Tensor:
     # Where the pairs have little signal, the transfer follows the Gaussian that fits the rest.
     frequency = torch.fft.fftfreq(sides[0])[:, None].hypot(torch.fft.rfftfreq(sides[1]))
     widths = torch.linspace(0, reach / 2, 40)[:, None, None, None]
-    gaussians = torch.exp(-2 * (torch.pi * widths * frequency) ** 2)
+    # The floor keeps out denormal numbers, which are slow.
+    gaussians = (-2 * (torch.pi * widths * frequency) ** 2).clamp(min=-20).exp()
     overlaps, norms = ((v * gaussians).sum((2, 3)) for v in (cross.real, known * gaussians))
     best = (overlaps**2 / norms).nan_to_num().argmax(0)
     prior = gaussians[best, 0] * (overlaps / norms).gather(0, best[None]).view(-1, 1, 1)
