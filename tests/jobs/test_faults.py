@@ -155,6 +155,8 @@ def test_memory_does_not_follow_the_size_of_a_stack(tmp_path, survey_model):
             "sdedit",
             "--steps",
             3,
+            "--batch-size",  # so that the small stack fills a batch, as the large one does
+            16,
         )
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
